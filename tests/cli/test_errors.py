@@ -1,5 +1,6 @@
 """Each failure has a cause and a next step, no traceback, and loses no step."""
 
+import io
 import os
 import shutil
 import sqlite3
@@ -113,3 +114,9 @@ def test_a_reader_that_leaves(kept, root):
     done = subprocess.run(command, cwd=root, env=environment(), stdout=theirs, stderr=subprocess.PIPE)
     os.close(theirs)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le"])
+def test_a_prompt_that_is_not_utf_8_is_refused(cli, monkeypatch, encoding):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("Rename the café".encode(encoding))))
+    assert "not UTF-8" in cli("run", "-", "--model", "openai:any", code=2).err

@@ -219,6 +219,19 @@ def test_another_process_pauses_says_and_resumes(ws, scripted):
     assert third[: len(second)] == second and len(third) == len(second) + 2
 
 
+def test_a_note_outlasts_a_killed_driver(ws, scripted):
+    first, asked, go = gated(bash(EDITS[0]))
+    with scripted([first, "Done."]) as shepherd:
+        process = shepherd.start("wrap", "--name", "mine", "--", *AGENT, "Go.")
+        until(asked.is_set, 60)
+        run = ws.get("mine").say("Be brief.")
+        process.kill()
+        process.wait()
+        go.set()
+    run.say("And kind.")
+    assert [commit.effect.text for commit in run.trace if isinstance(commit.effect, sp.Say)] == ["Be brief.", "And kind."]
+
+
 @pytest.mark.slow
 def test_a_side_request_takes_no_files_from_the_call_that_changed_them(ws, scripted):
     body = '{"model": "scripted", "messages": [{"role": "user", "content": "A title?"}]}'

@@ -169,6 +169,20 @@ def test_cells_of_a_table_become_typed_arguments(ws, tmp_path):
     assert found.before == 1 and len(found.candidates) == 1
 
 
+@pytest.mark.parametrize(
+    ("rows", "said"), [("a,1.000\nb,2\n", "thousands or decimals"), ("a,5\nb,7\nTotal,12\n", "line 4.*row of totals")]
+)
+def test_an_ambiguous_table_is_refused(ws, tmp_path, rows, said):
+    @sp.task
+    def count(repo: sp.GitRepo, item: str, number: int) -> int:
+        return number
+
+    (table := tmp_path / "counts.csv").write_text(f"item,number\n{rows}")
+    with pytest.raises(sp.ShepherdError, match=said):
+        optimize(ws, count, table, lambda row, run: 1, arguments={"repo": ws.repo()})
+    assert ws.runs() == []
+
+
 @pytest.mark.slow
 def test_the_plot_is_drawn(ws, tmp_path):
     need(importlib.util.find_spec("matplotlib"), "Matplotlib")

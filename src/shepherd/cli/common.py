@@ -39,6 +39,15 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     return parse
 
 
+def text(given: str | bytes, what: str) -> str:
+    """An argument or an input that a model is to read."""
+    with suppress(UnicodeDecodeError):
+        decoded = os.fsencode(given).decode("utf-8-sig")
+        if "\0" not in decoded:
+            return decoded
+    raise UsageError(f"{what} is not UTF-8 text.", "Save it as UTF-8, or convert it with `iconv -f ENCODING -t utf-8`.")
+
+
 def sandbox_options(parser: ArgumentParser, *, image: bool = False) -> None:
     """For a verb that may run commands. Only one that makes a new run takes an `image`."""
     group = parser.add_argument_group("sandbox")

@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int | None:
-    if args.say is not None and not args.say.strip():
+    if args.say is not None and not common.text(args.say, "The note").strip():
         raise common.UsageError("The note is empty.", "Give --say some text.")
     if args.paused and (args.model or args.approve or args.unguarded):
         raise common.UsageError("--model, --approve and --unguarded are for a fork that goes on.", "Give them to `resume`.")

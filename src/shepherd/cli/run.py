@@ -70,7 +70,7 @@ def _from_prompt(ws: Workspace, args: Namespace) -> _Call:
         raise UsageError("--arg is for a task in a file.", "Put the value in the prompt.")
     if args.what == "-" and args.approve:
         raise UsageError("--approve reads your answers from standard input.", "Give the prompt as an argument.")
-    prompt = (sys.stdin.buffer.read() if args.what == "-" else os.fsencode(args.what)).decode(errors="replace")
+    prompt = common.text(sys.stdin.buffer.read() if args.what == "-" else args.what, "The prompt")
     if not prompt.strip():
         raise UsageError("The prompt is empty.", 'Say what to do, as in: shepherd run "make the tests pass"')
     arguments: dict[str, Any] = {}

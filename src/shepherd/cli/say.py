@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    found = common.workspace(args).get(args.run).say(" ".join(args.text))
+    found = common.workspace(args).get(args.run).say(common.text(" ".join(args.text), "The note"))
     about = common.run_json(found)
     going = about["status"] == "running"
     when = "will read the note before its next model call" if going else f"has the note, as step {found.head.step}"

@@ -16,6 +16,7 @@ import shepherd as sp
 
 Example = dict[str, Any]
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_SUMMARY = re.compile(r"(?i)((grand|sub)[ -]?)?(totals?|sum|average|mean|summe|gesamt|totale|итого|合計|合计) *:?")
 _SPACE = re.compile(r"[\s,]*")
 
 
@@ -101,4 +102,8 @@ def _table(text: str, path: object, needed: Collection[str], optional: Collectio
         example = {name: cell.strip().replace("\r\n", "\n") for name, cell in zip(names, row, strict=False) if name}
         if needed and not any(example[name] for name in needed):
             raise sp.ShepherdError(f"{path}, line {line}, has no {' or '.join(needed)}.", "Remove rows of totals or notes.")
+        label = next(cell.strip() for cell in row if cell.strip())
+        if line == rows[-1][0] and _SUMMARY.fullmatch(label):
+            cause = f"{path}, line {line}, begins with {label!r}, and looks like a row of totals."
+            raise sp.ShepherdError(cause, "Remove it. If it is an example, move it above the last row.")
         yield example

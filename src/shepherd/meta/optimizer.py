@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import random
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from contextlib import nullcontext, suppress
@@ -127,6 +128,12 @@ def _load(examples: Examples, workflow: AnyTask, fixed: Mapping[str, Any]) -> li
         if missing := next((name for name in needed if not isinstance(row, Mapping) or name not in row), None):
             hint = f'Give each example a value for it, or give one for all: arguments={{"{missing}": ...}}.'
             raise sp.ShepherdError(f"Example {number} has no `{missing}`.", hint)
+        for name, parameter in free.items():
+            cell = row.get(name) if isinstance(row, Mapping) else None
+            is_int = parameter.annotation in (int, int | None, "int", "int | None")
+            if is_int and isinstance(cell, str) and re.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}", cell):
+                cause = f"Example {number} has {cell} for `{name}`, and the dot may mark thousands or decimals."
+                raise sp.ShepherdError(cause, "Write whole numbers with digits alone, as in 1000.")
     return rows
 
 

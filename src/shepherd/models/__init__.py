@@ -32,6 +32,24 @@ class Recorded(str):
     """A name read from a trace. It may be that of a model object, which is missed only if it is called."""
 
 
+def is_model(value: object) -> bool:
+    """Stricter than `isinstance(value, Model)`, which holds for anything with a `name` and a `complete`."""
+    import inspect
+
+    if not (callable(getattr(type(value), "complete", None)) and isinstance(value, Model) and isinstance(value.name, str)):
+        return False
+    try:
+        signature = inspect.signature(value.complete)
+        [argument] = signature.bind(None).arguments
+    except (TypeError, ValueError):
+        return False
+    declared = ((signature.parameters[argument].annotation, "ModelCall"), (signature.return_annotation, "Reply"))
+    return all(
+        annotation is signature.empty or any(word in str(annotation) for word in (expected, "Any", "object"))
+        for annotation, expected in declared
+    )
+
+
 def is_remote(name: str) -> bool:
     provider, _, model = name.partition(":")
     return provider in PROVIDERS and model.split() == [model]

@@ -66,7 +66,7 @@ class Driver:
         self.wrapped: Wrapped | None = None
         self._retired = self._cut_short = False
         self._restored: dict[str, Any] = row.info.get("restored", {})
-        self._notes = Notes(self.recorder, self)
+        self.notes = Notes(self.recorder, self)
         # Held to end, pause or unpause `execution`, and to act on which of those it is. The turn is taken first.
         self._steering = threading.RLock()
         if row.status == "running":
@@ -120,7 +120,7 @@ class Driver:
         """Whether a note has to wait: a model call that is under way, or about to be, would not see it."""
         with self._steering:
             if waits := bool(self.execution and not self.execution.at_rest):
-                self._notes.add(note)
+                self.notes.add(note)
             return waits
 
     def say(self, text: str) -> Commit | None:
@@ -132,7 +132,7 @@ class Driver:
         with self._turn(), self._steering:
             if self._keeps(note):
                 return None
-            self._notes.land()
+            self.notes.land()
             commit = self.step(note)
             row = self._site.row(self.run)
             if (
@@ -198,7 +198,7 @@ class Driver:
     def _begin(self, record: CatchUp | Replay, spec: dict[str, Any], binding: Binding, info: dict[str, Any]) -> None:
         self._site.bindings[self.run] = replace(binding, error=None)
         self.recorder.handlers = binding.handlers
-        execution = Execution(self._site, self.recorder, record, self._notes)
+        execution = Execution(self._site, self.recorder, record, self.notes)
         arguments = binding.arguments or {}
         policy = policy_of(arguments.values()) & self.policy if binding.task else self.policy
         frame = Frame(execution, "", spec, binding.task, arguments, policy, binding.model)
@@ -273,7 +273,7 @@ class Driver:
         recorder.sandbox.dirty |= left_writes
         if recorder.settle().tree != state(recorder.line.head).tree and left_writes:
             recorder.sandbox.restore(recorder.batch, state(recorder.line.head), self._store.anchor(recorder.line.head.id))
-        return self._notes.land()
+        return bool(self.notes.land())
 
     @contextmanager
     def _halted(self, status: str = "paused", now: bool = False) -> Iterator[None]:
@@ -322,7 +322,7 @@ class Driver:
         recorder = self.recorder
         recorder.require(to)
         with self._halted():
-            self._notes.land()
+            self.notes.land()
             old = recorder.line.head
             with self._store.db.transaction():
                 if old != to:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 import shlex
 
 from shepherd.sandbox.base import Sandbox
@@ -14,13 +15,17 @@ from shepherd.trace.outcomes import Content, Failed, Outcome, Returned, ShellRes
 _ERROR = "shepherd.errors:ShepherdError"
 _REFUSALS = ("Read-only file system", "Permission denied", "Operation not permitted")
 _MAX_EDITED = 64 << 20
+_UTF_16 = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_LINE_END = re.compile(r"\r?\n")
 
 
 def perform(sandbox: Sandbox, batch: Batch, effect: ReadFile | WriteFile | EditFile, policy: Policy) -> Outcome:
     if not effect.path or "\0" in effect.path:
         return Failed(_ERROR, f"{effect.path!r} is not a path.", "Give a path relative to the workspace root.")
     path = shlex.quote(posixpath.join(".", effect.path))
-    regular = f"if [ -e {path} ] && [ ! -f {path} ]; then echo 'It is not a regular file' >&2; exit 1; fi"
+    # The reason for a failure is read from its message, which must be in English.
+    regular = f"export LC_ALL=C; if [ -e {path} ] && [ ! -f {path} ]; then echo 'It is not a regular file' >&2; exit 1; fi"
     if isinstance(effect, WriteFile):
         data = effect.content if isinstance(effect.content, bytes) else effect.content.encode(errors="surrogateescape")
     else:
@@ -48,22 +53,43 @@ def _failure(verb: str, path: str, result: ShellResult) -> Failed:
 
 
 def _edit(data: bytes, effect: EditFile) -> bytes | Failed:
-    """Replace bytes, in the file's own encoding and line ends, and leave every other byte alone."""
+    """Replace text in the file's own encoding and line ends, and leave every other byte alone."""
+    encoding = _UTF_16.get(data[:2], "utf-8")
+    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
     try:
-        data.decode()
-        encodings = ["utf-8"]
+        text = data.decode(encoding, errors)
     except UnicodeDecodeError:
-        encodings = {b"\xff\xfe": ["utf-16-le"], b"\xfe\xff": ["utf-16-be"]}.get(data[:2], ["latin-1", "utf-8"])
-    for encoding in encodings:
-        crlf = "\r\n".encode(encoding) in data
-        for ending in ("\r\n", None) if crlf else (None,):
-            texts = [t.replace("\r\n", "\n").replace("\n", ending) if ending else t for t in (effect.old, effect.new)]
-            try:
-                old, new = (text.encode(encoding) for text in texts)
-            except UnicodeEncodeError:
-                continue
-            if old and data.count(old) == 1:
-                return data.replace(old, new)
-            if old and old in data:
-                return Failed(_ERROR, f"`old` stands {data.count(old)} times in {effect.path}.", "Quote more around it.")
-    return Failed(_ERROR, f"`old` is not in {effect.path}.", "Read the file, and quote it exactly.")
+        return Failed(_ERROR, f"{effect.path} begins as UTF-16 does, and is not valid UTF-16.", "Change it with a command.")
+    is_legacy = encoding == "utf-8" and _UNDECODED.search(text)
+    places = _places(text, effect.old)
+    if is_legacy and not places:
+        encoding, text = "latin-1", data.decode("latin-1")
+        places = _places(text, effect.old)
+    if not places:
+        return Failed(_ERROR, f"`old` is not in {effect.path}.", "Read the file, and quote it exactly.")
+    if len(places) > 1:
+        return Failed(_ERROR, f"`old` appears {len(places)} times in {effect.path}.", "Quote more around it.")
+    # Of a file in an unknown encoding, we know only how it spells ASCII and the characters that `old` matched.
+    if is_legacy and (foreign := [c for c in effect.new if not c.isascii() and c not in effect.old]):
+        cause = f"{effect.path} is not UTF-8, so {foreign[0]!r} cannot be written to it without mixing two encodings."
+        return Failed(_ERROR, cause, "Use only ASCII, or convert the file with `iconv` first.")
+    start, end = places[0]
+    ending = _line_end_near(text, start)
+    chooses_ends = "\r" in effect.old or ("\r" in effect.new and ending == "\n")  # The edit spells them out.
+    is_exact = text[start:end] == effect.old
+    new = effect.new if ending is None or (chooses_ends and is_exact) else _LINE_END.sub(ending, effect.new)
+    return (text[:start] + new + text[end:]).encode(encoding, errors)
+
+
+def _places(text: str, old: str) -> list[tuple[int, int]]:
+    """Where `old` is in `text`, whichever way the lines of either end."""
+    pattern = r"\r?\n".join(map(re.escape, _LINE_END.split(old)))
+    return [found.span() for found in re.finditer(pattern, text)] if old else []
+
+
+def _line_end_near(text: str, at: int) -> str | None:
+    """How the line at `at` ends, or else the line before it. `None` for a file of one line."""
+    newline = text.find("\n", at) if "\n" in text[at:] else text.rfind("\n")
+    if newline < 0:
+        return None
+    return "\r\n" if text[newline - 1 : newline] == "\r" else "\n"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from shepherd.errors import Damaged
 from shepherd.runtime import events
 from shepherd.runtime.recorder import Actor, Recorder
-from shepherd.trace.commit import Origin
+from shepherd.trace.commit import Commit, Origin
 from shepherd.trace.effects import Say
 from shepherd.trace.outcomes import Returned
 
@@ -29,10 +29,10 @@ class Notes:
     def add(self, note: Say) -> None:
         self._waiting.append((self._recorder.intend(note, Origin()), note))
 
-    def land(self) -> bool:
-        """Commit them in order, and tell whether there were any. The caller has the turn."""
-        found = bool(self._waiting)
+    def land(self) -> list[Commit]:
+        """Commit them in order. The caller has the turn."""
+        commits = []
         while self._waiting:
             key, note = self._waiting.popleft()
-            self._recorder.perform(note, Origin(waited=True), self._hand, lambda _: Returned(), key=key)
-        return found
+            commits.append(self._recorder.perform(note, Origin(waited=True), self._hand, lambda _: Returned(), key=key))
+        return commits

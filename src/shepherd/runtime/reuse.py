@@ -15,6 +15,13 @@ from shepherd.trace.messages import Conversation
 from shepherd.trace.outcomes import Failed
 
 _REUSABLE = (ModelCall, FunctionCall, Shell, ReadFile, WriteFile, EditFile)
+_ON_OTHER_RUNS = {
+    f"run_{verb}"
+    for verb in (
+        "status enforced wait head usage restored dropped result error read changes diff conflicts events mergeable "
+        "sh write merge fork replay say pause resume stop revert close discard start trace step"
+    ).split()
+}
 
 
 def _key(effect: Effect) -> str | None:
@@ -67,7 +74,7 @@ class Reuse:
         if isinstance(effect, ModelCall):
             return not isinstance(commit.outcome, Failed)
         if isinstance(effect, FunctionCall):
-            return not effect.name.startswith("run_")  # The other run has moved on.
+            return effect.name not in _ON_OTHER_RUNS  # The other run has moved on.
         if before is None:
             return False
         assert commit.parent

@@ -17,6 +17,7 @@ from typing import Any
 
 import cloudpickle
 
+from shepherd import models
 from shepherd.errors import ShepherdError
 from shepherd.runtime.granted import Granted, Remote
 from shepherd.runtime.run import Run
@@ -61,7 +62,7 @@ class _Outbound(_Pickler):
             task = self._site.binding(value.id).task or (spec and loaded(spec))
             writable = isinstance(value, Granted) and value._writable
             return Remote, (value.id, value.name, writable, task._signature if task else None)
-        if callable(getattr(type(value), "complete", None)) and isinstance(getattr(value, "name", None), str):
+        if models.is_model(value):
             self._held[id(value)] = value
             return _DriversModel, (id(value), value.name)
         return super().reducer_override(value)

@@ -14,6 +14,7 @@ from shepherd.errors import ShepherdError
 from shepherd.sandbox import host, limits, refusals, shell
 from shepherd.store.database import disk_error
 from shepherd.store.objects import Batch
+from shepherd.store.scan import MAX_FILE
 from shepherd.store.store import Store
 from shepherd.trace.commit import State
 from shepherd.trace.effects import Shell, Start
@@ -185,10 +186,10 @@ class Sandbox(ABC):
         root, exchange = self.up()
         if self._shell[0] != self.state.shell:
             self._shell = self.state.shell, batch.get(self.state.shell) if self.state.shell else b""
-        files = {shell.COMMAND: os.fsencode(effect.command), shell.STATE: self._shell[1]}
+        files = {shell.COMMAND: os.fsencode(effect.command), shell.STATE: shell.script(self._shell[1])}
         argv = shell.argv(self.bash(), exchange, root, effect.cwd)
         result, dump = self._command(batch, policy, argv, effect.timeout, files, shell.DUMP)
-        after = shell.next_state(dump, self._shell[1], root, moved=effect.cwd is None)
+        after = shell.next_state(dump, self._shell[1], root, exchange, moved=effect.cwd is None)
         if after != self._shell[1]:
             self._shell = batch.put(after), after
             self.state = self.state._replace(shell=self._shell[0])
@@ -210,8 +211,10 @@ class Sandbox(ABC):
         files: dict[str, bytes],
         collect: str | None,
     ) -> tuple[ShellResult, bytes | None]:
-        """Only a command that has a shell's state to `collect` is given the proxy's notes."""
+        """Only a user's command has a shell state to `collect`. It alone gets the proxy's notes and the limit on output."""
         most, env = limits.current(), self.command_environment(policy)
+        if not collect:
+            most = most._replace(output=MAX_FILE)
         self.dirty = True
         command = {"argv": argv, "env": env, "files": files, "collect": collect}
         reply, spool = self._run(

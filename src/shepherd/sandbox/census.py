@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import socket
 import stat
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from shepherd.sandbox import linux
 
 _PIDFD_GETFD = 438
+_SHARED_WRITABLE = re.compile(rb" .w.s \S+ \S+ (\d+) +(.*)")
 _ORIGIN = b"shepherd origin:"
 
 
@@ -86,9 +88,12 @@ def holdings(pids: Iterable[int]) -> list[object]:
 
 
 def mapped(pids: Iterable[int]) -> set[bytes]:
-    """The names of files that can be written through memory, which gives them no new time."""
-    lines = (line for pid in pids for line in read(f"{pid}/maps").splitlines() if b" rw-s " in line)
-    return {os.path.basename(line) for line in lines}
+    """Files that can be written through memory, which gives them no new time: each one's name, and `/` with its inode."""
+    found = set()
+    for pid in pids:
+        for inode, path in _SHARED_WRITABLE.findall(read(f"{pid}/maps")):
+            found |= {b"/" + inode, os.path.basename(path)}
+    return found
 
 
 def describe(pids: Iterable[int]) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from shepherd.sandbox.spawning import Spawn
-from shepherd.sandbox.watch import Watch
+from shepherd.sandbox.watch import Watch, kill_session
 
 _HELD = 256 << 10
 _MAX_COLLECTED = 16 << 20
@@ -157,7 +157,9 @@ class Commands:
                 raise EOFError
             if deadline is not None and time.monotonic() >= deadline and self._ended[pid] < 0:
                 deadline, timed_out = None, True
-                os.killpg(pid, signal.SIGKILL)
+                kill_session(pid)
+                with suppress(ProcessLookupError, PermissionError):  # On macOS, orphans are no descendants of ours.
+                    os.killpg(pid, signal.SIGKILL)
         return self._ended.pop(pid), timed_out
 
     def run(
@@ -196,6 +198,8 @@ class Commands:
                 self.follow(reader, self.logs[-1])
         if not (busy := self.reap()):
             self.sessions.clear()
+        else:
+            self.watch.note_stranded()
         return {
             "code": code,
             "timed_out": timed_out,

@@ -55,7 +55,8 @@ class Visitor:
         if self._proc is None:
             return Footing(None, [], True)
         status = self.read("self/status")
-        pinned = self._confined or b"\nThreads:\t1\n" not in status or b" rw-s " in self.read("self/maps")
+        shares_memory = bool(re.search(rb" .w.s ", self.read("self/maps")))
+        pinned = self._confined or b"\nThreads:\t1\n" not in status or shares_memory
         listing = os.open("self/fd", os.O_RDONLY, dir_fd=self._proc)
         files = []
         for fd in set(map(int, os.listdir(listing))) - self.ours - {listing}:

@@ -87,9 +87,13 @@ def git_config(home: str) -> str:
     return "".join(lines)
 
 
+def chosen_variables() -> list[str]:
+    """The names in `SHEPHERD_ENV`."""
+    return os.environ.get("SHEPHERD_ENV", "").replace(",", " ").split()
+
+
 def _chosen() -> dict[str, str]:
-    names = filter(None, map(str.strip, os.environ.get("SHEPHERD_ENV", "").split(",")))
-    return {name: os.environ[name] for name in names if name in os.environ}
+    return {name: os.environ[name] for name in chosen_variables() if name in os.environ}
 
 
 def environment() -> dict[str, str]:

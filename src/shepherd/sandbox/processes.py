@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from shepherd.sandbox import host
 from shepherd.trace.grants import Policy
 from shepherd.trace.objects import Links, Sink, Source, encode_record, load_record
 
@@ -56,7 +57,7 @@ def write(sink: Sink, sandbox: Sandbox, root: str, report: Report, **memory: str
     previous = load_record(sink, sandbox.state.processes) if sandbox.state.processes else {}
     if not (report["processes"] or previous.get("processes")):
         return None
-    passed = list(filter(None, os.environ.get("SHEPHERD_ENV", "").split(",")))
+    passed = host.chosen_variables()
     withheld = sorted({*passed, *previous.get("withheld", ())})
     given, pids = sandbox.command_environment(sandbox.start.policy), {one["pid"] for one in report["processes"]}
     earlier = {one["pid"]: one for one in previous.get("processes", ())}

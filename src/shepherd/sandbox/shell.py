@@ -6,21 +6,33 @@ the driver passes in stays out of the store.
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from functools import lru_cache
 
 COMMAND, STATE, DUMP = "command", "state", "dump"
 
+# With its directory gone, a shell runs only a command that begins by going elsewhere. Even that one starts in a
+# deleted directory, so that if its `cd` fails, the rest of it finds no files.
+_IF_LOST = (
+    """if [[ -n ${__sp_lost-} && -z $__sp_cwd ]]; then __sp_pattern='^[[:space:]]*cd +(-- +)?["'"'"']?[/~$]'; """
+    '[[ $__sp_command =~ $__sp_pattern ]] && command -p mkdir -p "$__sp_x/gone" && builtin cd "$__sp_x/gone" '
+    '&& command -p rmdir "$__sp_x/gone" || { __sp_saved=1; builtin printf '
+    r"""'The working directory %s no longer exists, so nothing was run.\nBegin the next command with: cd %q\n' """
+    '"$__sp_lost" "$__sp_root" >&2; builtin exit 1; }; fi; '
+)
 # $1 is the exchange directory and $2 the root. It is all one line, so errors count from line 1.
 _SCRIPT = (
     '__sp_x=$1 __sp_root=$2 __sp_cwd=$3; set --; declare -p >"$__sp_x/dump"; '
     "__sp_save() { { __sp_code=$?; [[ $BASH_SUBSHELL = 0 && -z ${__sp_saved-} ]] || return 0; __sp_saved=1; "
+    "[[ . -ef ${PWD-} ]] || builtin cd -P . || :; "  # It was renamed, or removed.
     r"""builtin printf '\0%s\0%s\0' "$SHELLOPTS" "$PWD"; builtin set +euxv; builtin unset __sp_command; """
     r"""builtin declare -p; builtin printf '\0%s\0' "${BASHOPTS-}"; builtin declare -f; """
     r"""builtin alias -p; builtin umask -p; builtin printf '\0'; } >>"$__sp_x/dump" 2>/dev/null; }; """
     "__sp_command=$(<\"$__sp_x/command\"); trap '{ __sp_save; } 2>/dev/null' EXIT; "
     '. "$__sp_x/state" 2>/dev/null; [[ -z $__sp_cwd ]] || builtin cd -- "$__sp_root/$__sp_cwd" || exit; '
+    f"{_IF_LOST}"
     'eval "${__sp_options-}$__sp_command"; { __sp_save; builtin exit "$__sp_code"; } 2>/dev/null'
 )
 
@@ -37,10 +49,16 @@ _USUAL_OPTIONS = {b"braceexpand", b"hashall", b"interactive-comments"}
 # Restoring these would end the next command early, or have it print our own script.
 _TRANSIENT_OPTIONS = {b"noexec", b"onecmd", b"verbose", b"privileged"}
 _DIRECTORY = b"\n#cwd\n"
+_AFTER_CD = b"; OLDPWD=$__sp_old\n"
 
 
 def argv(bash: str, exchange: str, root: str, cwd: str | None) -> list[str]:
     return [bash, "--noprofile", "--norc", "-c", _SCRIPT, "bash", exchange, root, cwd or ""]
+
+
+def script(state: bytes) -> bytes:
+    """A state as bash loads it. If its directory cannot be entered, `__sp_lost` names that directory."""
+    return state.removesuffix(_AFTER_CD) + b" || __sp_lost=$_" + _AFTER_CD if state.endswith(_AFTER_CD) else state
 
 
 def _variables(listing: bytes) -> dict[bytes, bytes]:
@@ -48,7 +66,7 @@ def _variables(listing: bytes) -> dict[bytes, bytes]:
 
 
 @lru_cache(maxsize=16)  # Most commands leave the shell as they found it.
-def next_state(dump: bytes | None, previous: bytes, root: str, *, moved: bool) -> bytes:
+def next_state(dump: bytes | None, previous: bytes, root: str, exchange: str, *, moved: bool) -> bytes:
     """The state that a command left. A shell that was killed or replaced leaves the previous one.
 
     Unless `moved`, the command had its own directory, and the saved one stays.
@@ -57,6 +75,7 @@ def next_state(dump: bytes | None, previous: bytes, root: str, *, moved: bool) -
     if len(parts) != 7:
         return previous
     fresh, options, cwd, variables, shell_options, definitions, _ = parts
+    moved = moved and not cwd.startswith(os.fsencode(f"{exchange}/gone"))
     before, after = _variables(fresh), _variables(variables)
     lines = [b"unset %s\n" % name for name in before if before[name] != after.get(name)]
     lines += [line for name, line in after.items() if before.get(name) != line]
@@ -72,8 +91,8 @@ def next_state(dump: bytes | None, previous: bytes, root: str, *, moved: bool) -
 
 def _change_directory(cwd: bytes, root: str) -> bytes:
     """Relative to the root, which is not at the same path on every backend. OLDPWD is kept."""
-    path = cwd.decode(errors="surrogateescape")
+    path = cwd.decode(errors="surrogateescape").removesuffix("/.")
     if path == root:
         return b""
     target = f'"$__sp_root"{shlex.quote(path[len(root) :])}' if path.startswith(root + "/") else shlex.quote(path)
-    return f"__sp_old=${{OLDPWD-}}; builtin cd -- {target}; OLDPWD=$__sp_old\n".encode(errors="surrogateescape")
+    return f"__sp_old=${{OLDPWD-}}; builtin cd -- {target}".encode(errors="surrogateescape") + _AFTER_CD

@@ -10,10 +10,12 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 _EVERY = 0.2
+_DELETED = " (deleted)"
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -29,6 +31,7 @@ class Watch:
         self._limits: dict[str, float] = {}
         self._notes: list[dict[str, str]] = []
         self._due = 0.0
+        self._stranded: set[int] = set()
 
     def hold_to(self, limits: dict[str, float] | None) -> None:
         self._limits = limits or {}
@@ -50,14 +53,23 @@ class Watch:
         notes, self._notes = self._notes, []
         return notes
 
+    def note_stranded(self) -> None:
+        """Note each process whose working directory has gone since the last call. An overlay renames one by copying it."""
+        stranded = set()
+        for pid, process in _descendants().items():
+            with suppress(OSError):
+                directory = os.readlink(f"/proc/{pid}/cwd")
+                if directory.endswith(_DELETED):
+                    stranded.add(pid)
+                    if pid not in self._stranded:
+                        text = f"{process.name} was running in {directory.removesuffix(_DELETED)}, which was moved or removed"
+                        self._note(f"{text}; restart it in its new directory", "directory")
+        self._stranded = stranded
+
     def _enforce(self) -> None:
         ours, memory, count = _descendants(), self._limits["memory"], self._limits["processes"]
         if sum(process.threads for process in ours.values()) > count:
-            stopped: set[int] = set()
-            while fresh := _descendants().keys() - stopped:  # Stopped first, or they would breed as they die.
-                _signal(fresh, signal.SIGSTOP)
-                stopped |= fresh
-            _signal(stopped, signal.SIGKILL)
+            _kill(lambda: set(_descendants()))
             self._note(f"the run had more than {count:.0f} processes and threads, and all were killed", "processes")
         elif sum(process.memory for process in ours.values()) > memory:
             shares = {pid: _share(pid, process) for pid, process in ours.items()}
@@ -69,6 +81,28 @@ class Watch:
     def _note(self, text: str, limit: str) -> None:
         if (note := {"kind": "limit", "limit": limit, "text": text}) not in self._notes:
             self._notes.append(note)
+
+
+def kill_session(leader: int) -> None:
+    """End a command and all that it started, also what has a process group of its own, as under `timeout`."""
+
+    def members() -> set[int]:
+        found = set()
+        for pid, process in _descendants().items():  # Parents come first.
+            with suppress(ProcessLookupError):
+                if process.parent in found or os.getsid(pid) == leader:
+                    found.add(pid)
+        return found
+
+    _kill(members)
+
+
+def _kill(find: Callable[[], set[int]]) -> None:
+    stopped: set[int] = set()
+    while fresh := find() - stopped:  # Stopped first, or they would breed as they die.
+        _signal(fresh, signal.SIGSTOP)
+        stopped |= fresh
+    _signal(stopped, signal.SIGKILL)
 
 
 def _signal(pids: set[int], number: int) -> None:

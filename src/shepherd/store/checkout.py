@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from shepherd.store.scan import OPAQUE_XATTR
@@ -13,6 +13,7 @@ from shepherd.trace.objects import Source
 from shepherd.trace.tree import EMPTY, Entry
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+_HOLE, _SMALLEST_HOLE = bytes(64 << 10), 4096
 
 
 def set_attributes(target: bytes | str | int, entry: Entry) -> None:
@@ -25,14 +26,28 @@ def set_attributes(target: bytes | str | int, entry: Entry) -> None:
     os.utime(target, ns=(entry.mtime, entry.mtime), follow_symlinks=follow)
 
 
+def _fill(fd: int, pieces: Iterable[bytes]) -> None:
+    """Write an empty file's content. Long runs of zeros become holes."""
+    ends_in_hole = False
+    for piece in pieces:
+        for at in range(0, len(piece), len(_HOLE)):
+            block = piece[at : at + len(_HOLE)]
+            ends_in_hole = len(block) >= _SMALLEST_HOLE and _HOLE.startswith(block)
+            if ends_in_hole:
+                os.lseek(fd, len(block), os.SEEK_CUR)
+                continue
+            while block:
+                block = block[os.write(fd, block) :]
+    if ends_in_hole:
+        os.ftruncate(fd, os.lseek(fd, 0, os.SEEK_CUR))
+
+
 def create(source: Source, path: bytes, entry: Entry, flags: int = os.O_EXCL) -> None:
     """Make anything but a directory."""
     if entry.kind == tree.FILE:
         fd = os.open(path, _CREATE | flags, 0o600)
         try:
-            for piece in source.stream(entry.id):
-                while piece:
-                    piece = piece[os.write(fd, piece) :]
+            _fill(fd, source.stream(entry.id))
             set_attributes(fd, entry)
         finally:
             os.close(fd)

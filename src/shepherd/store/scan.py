@@ -20,6 +20,8 @@ _OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 # A file changed this recently could change again without a new time, so it is read again next time.
 _TICK_NS, _COARSE_TICK_NS = 12_000_000, 2_000_000_000
 
+_LATEST_NS = (1 << 63) - 1
+
 # For each directory: the tree beneath it, the tree it gave, and a signature for each name.
 Memory = dict[bytes, tuple[str, str, dict[bytes, int]]]
 
@@ -53,8 +55,9 @@ class Scanner:
         self._owners = ours and os.geteuid() == 0
 
     def scan(self, batch: Batch, beneath: str = EMPTY, reread: Collection[bytes] = ()) -> Entry:
-        """The directory's entry. `reread` names files that may have changed with no new time."""
+        """The directory's entry. `reread` has files that may have changed with no new time: names, or `/` and an inode."""
         self._batch, self._reread, self._now = batch, reread, time.time_ns()
+        self._linked: set[bytes] = set()  # The inodes of those that have other names too.
         self._next: Memory = {}
         self.count = 0
         try:
@@ -64,7 +67,13 @@ class Scanner:
                 raise
             raise self._refusal("A path is too long for this system", error.filename, "Shorten it.") from None
         self.memory = self._next
-        return entry
+        return self.scan(batch, beneath, {*reread, *self._linked}) if self._linked.difference(reread) else entry
+
+    def _must_reread(self, name: bytes, status: os.stat_result) -> bool:
+        inode = b"/%d" % status.st_ino
+        if name in self._reread and status.st_nlink > 1:
+            self._linked.add(inode)
+        return name in self._reread or inode in self._reread
 
     def _refusal(self, what: str, path: bytes, hint: str) -> ShepherdError:
         shown = os.fsdecode(path[len(self.path) + 1 :]) or "."
@@ -73,7 +82,7 @@ class Scanner:
 
     def _entry(self, kind: str, status: os.stat_result, oid: str = tree.NO_ID, size: int = 0) -> Entry:
         owner = (status.st_uid, status.st_gid) if self._owners else (0, 0)
-        return Entry(kind, stat.S_IMODE(status.st_mode), oid, size, status.st_mtime_ns, *owner)
+        return Entry(kind, stat.S_IMODE(status.st_mode), oid, size, mtime(status), *owner)
 
     @contextmanager
     def _opened(self, path: bytes, status: os.stat_result, bits: int) -> Iterator[None]:
@@ -119,7 +128,7 @@ class Scanner:
                 else:
                     changed = found.st_ctime_ns
                     signature = hash((found.st_ino, changed, found.st_mtime_ns, found.st_size, found.st_mode))
-                    if known.get(name) != signature or name in self._reread:
+                    if (self._reread and self._must_reread(name, found)) or known.get(name) != signature:
                         edits[name] = self._leaf(item.path, found)
                         if self._now - changed < (_TICK_NS if changed % 1_000_000_000 else _COARSE_TICK_NS):
                             signature = 0
@@ -157,6 +166,11 @@ class Scanner:
             return self._entry(tree.FIFO, status)
         self.saw_socket |= stat.S_ISSOCK(mode)
         return Entry(tree.WHITEOUT, 0) if self._over_host else None  # A whiteout, a socket or a device.
+
+
+def mtime(status: os.stat_result) -> int:
+    """A file's time, or the nearest that a tree can hold: from the year 1677 to 2262."""
+    return max(-_LATEST_NS, min(status.st_mtime_ns, _LATEST_NS))
 
 
 def _is_opaque(path: bytes) -> bool:

@@ -21,7 +21,7 @@ from shepherd.store import checkout
 from shepherd.store.database import disk_error, sync
 from shepherd.store.merge import same
 from shepherd.store.objects import Batch
-from shepherd.store.scan import Scanner
+from shepherd.store.scan import Scanner, mtime
 from shepherd.store.store import Store
 from shepherd.trace import tree
 from shepherd.trace.objects import Links, encode_record, load_record
@@ -38,7 +38,7 @@ def read(batch: Batch, path: bytes, deep: bool = True) -> Entry | None:
         found = os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    entry = Entry(tree.WHITEOUT, stat.S_IMODE(found.st_mode), mtime=found.st_mtime_ns)
+    entry = Entry(tree.WHITEOUT, stat.S_IMODE(found.st_mode), mtime=mtime(found))
     if stat.S_ISDIR(found.st_mode):
         return Scanner(path, ours=False).scan(batch) if deep else entry._replace(kind=tree.DIR, id=EMPTY)
     if stat.S_ISLNK(found.st_mode):

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shepherd.runtime.line import Line
-from shepherd.trace.commit import kind
+from shepherd.trace.commit import Commit, kind
 from shepherd.trace.effects import ModelCall, Say
 from shepherd.trace.outcomes import Failed, Reply
 
@@ -24,15 +24,15 @@ class Notes:
         self.places: dict[str, list[Any]] = {}
         self._has_tools = False
         for commit in line:
-            if kind(commit) == Say.kind and isinstance(note := commit.effect, Say):
-                if not isinstance(commit.outcome, Failed):
-                    self.add(commit.step, note.text)
+            if kind(commit) == Say.kind:
+                self.add(commit)
             elif kind(commit) == ModelCall.kind and isinstance(reply := commit.outcome, Reply):
                 self.places |= reply.details.get("said", {})
                 self._has_tools = self._has_tools or bool(getattr(commit.effect, "tools", ()))
 
-    def add(self, step: int, text: str) -> None:
-        self._texts[str(step)] = text
+    def add(self, commit: Commit) -> None:
+        if isinstance(commit.effect, Say) and not isinstance(commit.outcome, Failed):
+            self._texts[str(commit.step)] = commit.effect.text
 
     def is_aside(self, body: dict[str, Any]) -> bool:
         """Whether a request is apart from the agent's work, as one for a title is."""

@@ -63,9 +63,10 @@ class Session:
         self._gateway = Gateway(self, self._vendors, None if private else self.key)
         addresses = (_GATEWAY, _RELAY) if private else (_ANY_PORT, _ANY_PORT)
         self._ports = Listener(addresses[0], self._gateway.serve), Listener(addresses[1], self._console.serve)
+        with self._recorder.turn:
+            driver.notes.land()  # Those that a killed driver left.
         self._notes = Notes(self._recorder.line)
         self._open: list[_Open] = []
-        self._said: list[str] = []
         self._asking: set[str] = set()
         self._answered = 0.0
         self._going, self._left = threading.Event(), threading.Event()
@@ -171,9 +172,8 @@ class Session:
                 if isinstance(outcome, Reply) and proxy and (hosts := proxy.take()):
                     outcome = replace(outcome, details=outcome.details | {"notes": list(hosts)})
                 self._recorder.perform(effect, _AGENT, self._driver, lambda _: Returned(), outcome, key, took)
-            while self._said:
-                text = self._said.pop(0)
-                self._notes.add(self._driver.step(Say(text), waited=True).step, text)
+            for commit in self._driver.notes.land():
+                self._notes.add(commit)
         except ShepherdError as error:
             self._error = error
             self._left.set()
@@ -183,7 +183,7 @@ class Session:
 
     def say(self, text: str) -> None:
         with self._turn():
-            self._said.append(text)
+            self._driver.notes.add(Say(text))
             if not (self._open or self._asking):
                 self._commit()
 
