@@ -17,7 +17,8 @@ import server
 from harness import Figure, command, edit, figure, git, make_tree, took
 
 import shepherd as sp
-from shepherd.store import checkout
+from shepherd.store import checkout, location
+from shepherd.store.cache import Cache
 
 Figures = dict[str, Figure]
 FILES = 10_000
@@ -77,20 +78,24 @@ def forks(scratch: Path) -> Figures:
             return took(lambda: sh(run.revert(rng.choice(commits)), "true"))
 
         found["revert"] = figure(revert() for _ in range(100))
-    before = _bytes(root / ".shepherd")
+    before = _stored(root)
     with sp.workspace(root, backend="overlay") as ws:
         for _ in range(1000):
             ws.get(run.id).fork()
-    found["idle fork, bytes"] = figure([(_bytes(root / ".shepherd") - before) / 1000])
+    found["idle fork, bytes"] = figure([(_stored(root) - before) / 1000])
     cold = "import sys, time, shepherd as sp; from harness import took\nwith sp.workspace(sys.argv[1]) as ws:\n"
     cold += "    print(took(lambda: ws.get(sys.argv[2]).fork(at=sys.argv[3]).sh('true')))"
     samples = []
     for _ in range(3):
-        checkout.remove(root / ".shepherd/cache")
+        checkout.remove(Cache.of(location.find(root)).directory)
         samples.append(
             float(command(sys.executable, "-c", cold, root, run.id, rng.choice(commits).id, cwd=Path(__file__).parent))
         )
     return found | {"cold fork": figure(samples)}
+
+
+def _stored(root: Path) -> int:
+    return _bytes(store := location.find(root)) + _bytes(Cache.of(store).directory)
 
 
 def _bytes(store: Path) -> int:

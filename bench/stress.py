@@ -18,6 +18,8 @@ import time
 import traceback
 from pathlib import Path
 
+from shepherd.store import location
+from shepherd.store.cache import Cache
 import shepherd as sp
 from shepherd.runtime import upkeep
 from shepherd.sandbox import janitor, layers
@@ -298,9 +300,9 @@ def power_cuts(top, count, stages, rng):
             while image != (image := (top / "image").read_bytes()):  # Until a copy is of one moment.
                 pass
         with disk(top, image):
-            for cache in (project.root / ".shepherd/cache").glob("overlay-*"):  # The machine has booted again.
+            for cache in Cache.of(location.find(project.root)).directory.glob("overlay-*"):  # The machine has booted again.
                 cache.rename(cache.with_name("overlay-earlier"))
-            checkout.remove(project.root / ".shepherd/cache/copy")
+            checkout.remove(Cache.of(location.find(project.root)).directory / "copy")
             project.verify(power_cut=True)
             with sp.workspace(project.root) as ws:
                 known = {oid for (oid,) in ws._site.store.db.query("SELECT id FROM commits")}

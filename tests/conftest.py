@@ -13,6 +13,18 @@ from shepherd.store.store import Store
 BACKEND = os.environ.get("SHEPHERD_TEST_BACKEND", "auto")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def caches_of_our_own(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("caches"))
+
+
+@pytest.fixture(autouse=True)
+def caches(tmp_path_factory, monkeypatch):
+    """Where this test's caches are."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(path := tmp_path_factory.mktemp("cache")))
+    return path / "shepherd/caches"
+
+
 @pytest.fixture
 def root(tmp_path):
     """A small project of the user's."""
@@ -39,8 +51,9 @@ def pytest_runtest_setup(item):
 
 @functools.cache
 def _why_no_overlay():
-    with tempfile.TemporaryDirectory() as directory:
-        store = Store(Path(directory))
+    with tempfile.TemporaryDirectory() as directory, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", f"{directory}/cache")
+        store = Store(Path(directory, "store"))
         try:
             return backends.why_no_overlay(store)
         finally:

@@ -10,6 +10,8 @@ import sys
 
 from support import need
 
+from shepherd.store import location
+from shepherd.store.cache import Cache
 from shepherd.trace import tree
 from shepherd.trace.commit import work_tree
 
@@ -84,6 +86,11 @@ def git(directory, *arguments, input=None, check=True):
     done = subprocess.run(command, cwd=directory, env=environment, input=input, capture_output=True)
     assert done.returncode == 0 or not check, done.stderr.decode(errors="replace")
     return done
+
+
+def cache_of(root):
+    """The directory that holds a project's caches."""
+    return Cache.of(location.find(root)).directory
 
 
 def committed(directory):

@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 from support import environment, need, python, until
 
+from disk import cache_of
 import shepherd as sp
 from shepherd.sandbox import clone, confine, seatbelt
 
@@ -19,7 +20,7 @@ def plain(root):
 
 
 def slots(root):
-    return [path for path in (root / ".shepherd/cache/copy").iterdir() if path.name != "template"]
+    return [path for path in (cache_of(root) / "copy").iterdir() if path.name != "template"]
 
 
 def test_a_directory_of_the_pool_is_used_again(plain, root):
@@ -200,7 +201,7 @@ def test_the_pool_grows_by_cloning_a_template(plain, root, monkeypatch):
     fork = run.fork()
     result = fork.sh("cat a README; echo 2 >a")
     assert (result.stdout, [change.path for change in result.changes]) == ("1\nhello\n", ["a"])
-    assert (root / ".shepherd/cache/copy/template/files/work/a").read_text() == "1\n"
+    assert (cache_of(root) / "copy/template/files/work/a").read_text() == "1\n"
 
 
 @pytest.mark.parametrize("name", ['a"b', "a\\", 'x") (allow default) ("', "new\nline", "caf\udce9", "é"])

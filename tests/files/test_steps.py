@@ -71,7 +71,7 @@ def test_the_limit_on_output_does_not_cut_an_edited_file(ws, monkeypatch):
         (b"a\nb\r\nc", "c", "c\nd", b"a\nb\r\nc\r\nd"),
         (b"caf\xe9 x\n", "x", "y", b"caf\xe9 y\n"),
         (b"caf\xe9 x\n", "caf\u00e9", "un caf\u00e9", b"un caf\xe9 x\n"),
-        ("\ufeffa\r\n".encode("utf-16-le"), "a", "да\nb", "\ufeffда\r\nb\r\n".encode("utf-16-le")),
+        ("\ufeffa\r\n".encode("utf-16-le"), "a", "я\nb", "\ufeffя\r\nb\r\n".encode("utf-16-le")),
     ],
 )
 def test_an_edit_keeps_to_the_line_ends_and_the_encoding_around_it(ws, content, old, new, expected):

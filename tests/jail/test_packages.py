@@ -10,6 +10,7 @@ import pytest
 from support import need
 from wheels import WHEEL, wheel
 
+from disk import cache_of
 from shepherd import GitRepo, System, task
 
 pytestmark = [pytest.mark.namespaces, pytest.mark.slow]
@@ -43,7 +44,7 @@ def test_packages_are_in_later_forks_and_never_on_the_host(ws, root, tmp_path, m
     assert seen == ["", "installed\n", "installed\nconfigured\nshepherd-sample\t1\n", "installed\n"]
 
     ws.close()
-    subprocess.run(["rm", "-rf", "--one-file-system", *(root / ".shepherd/cache").glob("*/anchors")], check=True)
+    subprocess.run(["rm", "-rf", "--one-file-system", *cache_of(root).glob("*/anchors")], check=True)
     assert run.revert(2).sh(look).stdout == seen[2]  # From the store alone.
     assert run.apply() == []
     assert subprocess.run(look, shell=True, capture_output=True, text=True).stdout == ""

@@ -8,6 +8,7 @@ import pytest
 from conftest import BACKEND
 from support import need, python
 
+from disk import cache_of
 import shepherd as sp
 from shepherd import GitRepo, task
 from shepherd.store import checkout
@@ -63,7 +64,7 @@ def steps(run):
 def test_with_every_cache_deleted_a_body_gives_the_same_trace(root):
     with sp.workspace(root, backend=BACKEND) as ws:
         before = steps(run := ws.run(count, ws.repo(), "n"))
-    checkout.remove(root / ".shepherd/cache")
+    checkout.remove(cache_of(root))
     with sp.workspace(root, backend=BACKEND) as ws:
         run = ws.get(run.id)
         fork = run.fork(at=2).resume(task=count).wait()

@@ -13,6 +13,7 @@ import pytest
 import support
 from disk import listing, ok, seen
 
+from disk import cache_of
 import shepherd as sp
 from shepherd.cli.main import main
 from shepherd.runtime import upkeep
@@ -120,7 +121,7 @@ def test_check_says_what_is_affected_and_repair_mends_it(ws, run, root, capfd):
 
 def test_repair_takes_a_last_copy_from_the_cache_and_then_rebuilds_that(ws, run, root):
     remove(ws, b"2\n")
-    for cached in root.glob(".shepherd/cache/**/README"):
+    for cached in cache_of(root).glob("**/README"):
         cached.write_text("rotten")
     assert upkeep.repair(ws._site.store, root)[1].damage == []
     assert ok(run.fork(), "cat a README") == "2\nhello\n"

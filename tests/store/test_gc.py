@@ -11,6 +11,7 @@ import pytest
 import support
 from disk import listing, ok, python, recorded, seen
 
+from disk import cache_of
 import shepherd as sp
 from shepherd.cli.main import main
 from shepherd.runtime import upkeep
@@ -102,7 +103,7 @@ def test_caches_are_kept_within_a_size(ws):
 def test_what_a_killed_process_or_an_earlier_boot_left_is_freed(ws, root):
     code = "import os, shepherd as sp; sp.workspace().open().sh('seq 99999 >f'); os._exit(0)"
     support.python(code, root)
-    (root / ".shepherd/cache/overlay-earlier/layers/a").mkdir(parents=True)
+    (cache_of(root) / "overlay-earlier/layers/a").mkdir(parents=True)
     (root / ".shepherd/objects/new-1234").write_text("torn")
     support.until(lambda: upkeep.check(ws._site.store).stray == 3)
     gc(ws)
@@ -124,7 +125,7 @@ def test_a_process_image_goes_with_its_last_commit(ws, root):
     fork.discard()
     run.discard()
     gc(ws)
-    assert [path for path in root.glob(".shepherd/cache/*/images/*") if path.is_dir()] == []
+    assert [path for path in cache_of(root).glob("*/images/*") if path.is_dir()] == []
 
 
 def test_an_object_that_a_step_found_in_the_store_is_not_freed_under_it(ws, monkeypatch):

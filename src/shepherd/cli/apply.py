@@ -11,11 +11,12 @@ from shepherd.runtime import scope
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--all", action="store_true", help="Git-ignored files too")
+    parser.add_argument("--force", action="store_true", help="also what `git stash`, `checkout` and the like did in the run")
 
 
 def run(args: Namespace) -> None:
-    found = common.workspace(args).get(args.run)
-    made = found.apply(args.all)
+    found = common.workspace(args, warns=True).get(args.run)
+    made = found.apply(args.all, force=args.force)
     ignored = 0 if args.all else scope.left_out(found._site.store, found.trace[0], found.head)
     text = f"Applied {found.name} to {output.clean(found._site.root)}:\n{render.changes(made, 50)}"
     data = {"run": found.id, "changes": render.changes_json(made), "ignored": ignored}

@@ -32,6 +32,7 @@ def run(args: Namespace) -> int:
     else:
         found = upkeep.check(site.store, args.full, output.progress)
     lines = [f"Mended {output.count(mended, 'fault')}."] * bool(mended)
+    lines += [f"Dropped {output.count(found.dropped, 'damaged cache')}. No run is affected."] * bool(found.dropped)
     lines += [*map(_damage, found.damage), *_verdict(found, args)]
     output.result(args, {"ok": not found.damage, "mended": mended, **asdict(found)}, "\n".join(lines))
     return int(bool(found.damage))

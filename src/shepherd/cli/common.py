@@ -6,10 +6,12 @@ import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shepherd.cli import output
 from shepherd.errors import ShepherdError
+from shepherd.store import location
 
 if TYPE_CHECKING:
     from shepherd.runtime.handles import Handle
@@ -85,20 +87,18 @@ def within(ws: Workspace, path: str) -> str:
 
 
 def find_root() -> str:
-    """The nearest directory with a store, or else this one. The search stops at the top of a Git repository."""
+    """The nearest directory with a store, or else this one."""
     try:
-        directory = here = os.getcwd()
+        return str(location.nearest_root(Path.cwd()))
     except FileNotFoundError:
         raise ShepherdError("The current directory no longer exists.", "Change to another, or give one with -C.") from None
-    while not os.path.exists(f"{directory}/.shepherd/index.db"):
-        if directory == "/" or os.path.lexists(f"{directory}/.git"):
-            return here
-        directory = os.path.dirname(directory)
-    return directory
 
 
-def workspace(args: Namespace) -> Workspace:
-    """The workspace that the options mean. It is closed when the verb ends, and Ctrl-C leaves its runs interrupted."""
+def workspace(args: Namespace, *, warns: bool = False) -> Workspace:
+    """The workspace that the options mean. It is closed when the verb ends, and Ctrl-C leaves its runs interrupted.
+
+    Warnings are shown for a verb that may run commands, and for one that says it `warns`.
+    """
     from shepherd.runtime import workspace as opening
 
     ws = opening.workspace(
@@ -109,7 +109,7 @@ def workspace(args: Namespace) -> Workspace:
         unenforced=getattr(args, "unenforced", False),
     )
     ws._site.progress = output.progress
-    if hasattr(args, "backend"):
+    if warns or hasattr(args, "backend"):
         output.show_warnings()
     args.cleanup.enter_context(ws)
     return ws

@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    ws = common.workspace(args)
+    ws = common.workspace(args, warns=True)
     found = {one: one.name for one in map(ws.get, args.runs)}  # A wrong name drops none of them.
     for one in found:
         one.discard()

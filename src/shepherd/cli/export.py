@@ -7,6 +7,11 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from shepherd.cli import common, output
+from shepherd.runtime.line import Line
+from shepherd.trace import summary
+from shepherd.trace.commit import Commit
+
+_GOES_WITH = {"all": "git", "force": "git", "ref": "git", "repo": "ref", "since": "bundle"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,15 +21,27 @@ def add_arguments(parser: ArgumentParser) -> None:
     form.add_argument("--bundle", metavar="FILE", help="one file that `shepherd import` takes")
     form.add_argument("--jsonl", action="store_true", help="the events, one on each line of standard output")
     parser.add_argument("--all", action="store_true", help="with --git: Git-ignored files too")
+    parser.add_argument("--ref", help="with --git: in place of the steps, a branch or a stash that Git made in the run")
+    parser.add_argument("--repo", metavar="DIR", help="with --ref: of this submodule or other repository in the workspace")
+    parser.add_argument("--force", action="store_true", help="with --git: also what `git stash` and the like did in the run")
     parser.add_argument(
         "--since", action="append", default=[], metavar="REF", help="with --bundle: leave out what the receiver has"
     )
 
 
 def run(args: Namespace) -> None:
-    if (args.all and args.git is None) or (args.since and args.bundle is None):
-        raise common.UsageError("--all goes with --git, and --since with --bundle.", "See `shepherd export --help`.")
-    ws = common.workspace(args)
+    for flag, needs in _GOES_WITH.items():
+        if getattr(args, flag) and getattr(args, needs) is None:
+            raise common.UsageError(f"--{flag} goes with --{needs}.", "See `shepherd export --help`.")
+    ws = common.workspace(args, warns=True)
+    if args.ref:
+        from shepherd.store import git_export
+
+        steps = Line(ws._site.store, ws.commit(args.run))
+        oid = git_export.fetch(ws._site.store, ws.root, steps, args.git, args.ref, args.repo or ".")
+        text = f"Fetched {output.clean(args.ref)} as the new branch {output.clean(args.git)}."
+        output.result(args, {"branch": args.git, "head": oid}, text)
+        return
     found = ws.get(args.run)
     if args.jsonl:
         from shepherd.trace import export
@@ -40,8 +57,20 @@ def run(args: Namespace) -> None:
         text = f"Wrote {found.name} to {output.clean(args.bundle)} ({output.size(sent.size)})."
         output.result(args, {"file": args.bundle, **sent._asdict()}, text)
     else:
-        from shepherd.cli import branch
+        from shepherd.store import git_export
 
-        made = branch.export(found, args.git, args.all)
+        def message(commit: Commit) -> str:
+            output.progress("Exporting steps", commit.step)
+            return _message(found.name, commit)
+
+        made = git_export.export(ws._site.store, ws.root, found.trace, args.git, message, args.all, args.force)
         text = f"Wrote {output.count(len(made), 'commit')} to the new branch {output.clean(args.git)}."
         output.result(args, {"branch": args.git, "commits": [{"step": step, "id": oid} for step, oid in made.items()]}, text)
+
+
+def _message(run: str, commit: Commit) -> str:
+    brief = summary.brief(commit)
+    whole = f"{brief.label} {brief.title}" if commit.step else "The uncommitted changes that the run began from"
+    subject = output.line(whole, 72)
+    body = "" if subject == whole else f"{output.clean(whole[:4000])}\n\n"
+    return f"{subject}\n\n{body}Shepherd-Step: {run}@{commit.step}\nShepherd-Commit: {commit.id}\n"

@@ -23,11 +23,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from shepherd.runtime import upkeep
-    from shepherd.store.store import NAME
+    from shepherd.store import location
 
-    freed = upkeep.make_room(
-        Path(args.store or os.environ.get("SHEPHERD_STORE") or f"{args.root or common.find_root()}/{NAME}")
-    )
+    root = Path(args.root or common.find_root()).resolve()
+    freed = upkeep.make_room(location.find(root, args.store or os.environ.get("SHEPHERD_STORE")))
     site = common.workspace(args)._site
     done = upkeep.gc(site.store, args.cache_size) if site.exists else upkeep.Collected(0, 0, 0, 0)
     done = done._replace(freed=done.freed + freed)

@@ -64,6 +64,7 @@ GROUPS = {
         "doctor": "say what works on this machine, and how to mend the rest",
         "check": "look for damage in the store",
         "gc": "free what no run needs",
+        "migrate": "move the store to where `git clean` leaves it",
         "completion": "print a script that completes verbs and run names",
     },
 }
@@ -99,7 +100,7 @@ def load(verb: str) -> tuple[ModuleType, Parser]:
     shared = parser.add_argument_group("options of every verb")
     shared.add_argument("--json", action="store_true", help="print the result, or the error, as JSON")
     shared.add_argument("-C", dest="root", metavar="DIR", help="the workspace (default: the nearest one, or else here)")
-    shared.add_argument("--store", metavar="DIR", help="its store (default: $SHEPHERD_STORE, or .shepherd in it)")
+    shared.add_argument("--store", metavar="DIR", help="its store (default: $SHEPHERD_STORE, or its own)")
     return module, parser
 
 

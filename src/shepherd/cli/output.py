@@ -19,6 +19,7 @@ _PAINT = "\x1b\\[[0-9;]*m"
 _FLAGS = {
     "unenforced=True, or --unenforced": "--unenforced",
     "unguarded=True": "--unguarded",
+    "force=True": "--force",
     "Pass the model itself, as in resume(model=...), or choose": "Give --model",
     "Pass it yourself, as task=...": "In Python, pass it as task=...",
 }

@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    found = common.workspace(args).get(args.run)
+    found = common.workspace(args, warns=True).get(args.run)
     made = found.unapply()
     text = f"Took back the last apply of {found.name}:\n{render.changes(made, 50)}"
     output.result(args, {"run": found.id, "changes": render.changes_json(made)}, text if made else "It was undone already.")

@@ -15,9 +15,9 @@ from shepherd.errors import ShepherdError
 from shepherd.runtime.handles import GitRepo
 from shepherd.runtime.task import task
 from shepherd.runtime.workspace import Workspace, workspace
-from shepherd.sandbox import backends, confine, landlock
-from shepherd.store import checkout
-from shepherd.store.store import NAME
+from shepherd.sandbox import backends, budget, confine, landlock, trim
+from shepherd.store import cache, checkout, location, migrate
+from shepherd.store.store import Store
 from shepherd.trace.grants import ReadWrite
 
 _PYTHON = f"{shlex.quote(sys.executable)} -S -c"
@@ -37,8 +37,11 @@ class Finding(NamedTuple):
 
 
 def examine(root: str, store: str | None) -> Iterator[Finding]:
-    with _scratch(Path(store or Path(root, NAME))) as project:
-        with workspace(project, backend="overlay") as ws:
+    directory = location.find(Path(root).resolve(), store)
+    if migrate.destination(Path(root).resolve(), directory):
+        yield Finding("a safe store", False, f"`git clean -x` would delete {directory}", "Move it: `shepherd migrate`.")
+    with _scratch(directory) as project:
+        with workspace(project, backend="overlay", store=project / "store") as ws:
             reason = backends.why_no_overlay(ws._site.store)
             if reason is None:
                 yield from _overlay(ws)
@@ -46,14 +49,16 @@ def examine(root: str, store: str | None) -> Iterator[Finding]:
                 remedy = (
                     _USER_NAMESPACES
                     if "mount overlay" not in reason
-                    else "Put the store on ext4, XFS or Btrfs: --store DIR."
+                    else "Set XDG_CACHE_HOME to a directory on ext4, XFS or Btrfs."
                 )
                 yield Finding(
                     "overlay backend", False, reason, remedy if sys.platform == "linux" else "Use a Linux virtual machine."
                 )
-        with workspace(project, backend="copy") as ws:
+        with workspace(project, backend="copy", store=project / "store") as ws:
             remedy = "Use Linux 6.7 or later with `landlock` in its `lsm=` boot option, or run with --unenforced."
             yield _tried("copy backend", _jail, ws, remedy)
+            yield _caches(ws._site.store)
+    yield Finding("hard links", False, "a fork or a revert makes separate files of them", "Use symbolic links.")
     if reason:
         yield from _copy_limits()
     keys = [name for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL") if os.environ.get(name)]
@@ -61,15 +66,24 @@ def examine(root: str, store: str | None) -> Iterator[Finding]:
     yield Finding("model settings", bool(keys), f"{', '.join(keys)} set (not tried)" if keys else "no key is set", remedy)
 
 
+def _caches(store: Store) -> Finding:
+    if store.cache.directory != cache.beside(store.directory):
+        return Finding("caches", True, f"in {cache.shared()}, within {budget.limit() >> 20:,} MiB for all projects")
+    detail = f"beside the store, since {cache.shared()} cannot hold an overlay"
+    return Finding("caches", False, detail, "Set XDG_CACHE_HOME to a directory on ext4, XFS or Btrfs.")
+
+
 @contextmanager
 def _scratch(store: Path) -> Iterator[Path]:
-    near = next((path for path in (store, store.parent) if path.is_dir() and os.access(path, os.W_OK)), None)
+    near = next((path for path in (store, *store.parents) if path.is_dir() and os.access(path, os.W_OK)), None)
     top = Path(tempfile.mkdtemp(prefix=".shepherd-doctor-", dir=near))
     try:
         for name in ("open", "closed", "open/old"):
             (top / name).mkdir()
         yield top
     finally:
+        if location.has_store(top / "store"):
+            trim.drop(cache.Cache.of(top / "store"))
         checkout.remove(top)
 
 

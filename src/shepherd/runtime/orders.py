@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from shepherd.errors import ShepherdError
+from shepherd.store.holders import Waiting
 from shepherd.store.store import Store
 from shepherd.trace import effects
 from shepherd.trace.commit import Commit
@@ -49,8 +50,10 @@ def send(store: Store, run: str, verb: str, arguments: tuple[Any, ...]) -> Any:
     with store.db.transaction():
         store.db.query("INSERT INTO orders (run, request) VALUES (?,?)", run, request)
         [(number,)] = store.db.query("SELECT last_insert_rowid()")
+    waiting = Waiting(store.lock(run).path, "this run")
     try:
         while True:
+            waiting.check()
             held = store.lock(run).taken()
             if not held:
                 store.db.query("DELETE FROM orders WHERE id=? AND reply IS NULL", number)

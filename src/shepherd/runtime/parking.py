@@ -140,7 +140,7 @@ def newborn(backend: Backend, message: dict[str, Any]) -> tuple[socket.socket, i
             paths = [os.path.realpath(path) for path in paths]  # A run sees where a link leads, and not the link.
             code = f"import sys; sys.path[:] = {paths!r}; from shepherd.runtime.nursery import main; main(3)"
             # One hash seed, so that a set has the same order in every process.
-            env = host.environment() | {"PYTHONHASHSEED": "0"}
+            env = host.environment({}) | {"PYTHONHASHSEED": "0"}
             env["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # A large heap in huge pages forks several times faster.
             env |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
             with theirs, open(os.devnull, "wb") as nowhere:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from shepherd.errors import Diverged, ShepherdError
+from shepherd.errors import Damaged, Diverged, ShepherdError
 from shepherd.models import reuse
 from shepherd.runtime import contact
 from shepherd.runtime.events import Events
@@ -213,17 +214,20 @@ class Run:
         scope.require_mergeable(self._site.store, self._line, line, all)
         return self._step(Merge(other.name, line.head.id, all))
 
-    def apply(self, all: bool = False) -> list[Change]:
-        """Merge this run's changes into the user's directory: all of them, or none and `Conflict`."""
-        from shepherd.runtime import scope
+    def apply(self, all: bool = False, *, force: bool = False) -> list[Change]:
+        """Merge this run's changes into the user's directory: all of them, or none and `Conflict`.
 
-        return scope.apply(self._site.store, self._site.root, self.id, self._line, all)
+        What Git commands such as `stash` and `checkout` did to the run's files is left out, unless `force`.
+        """
+        from shepherd.runtime import applying
+
+        return applying.apply(self._site.store, self._site.root, self._row, self._line, all, force)
 
     def unapply(self) -> list[Change]:
         """Take the last `apply` back, and keep what the user has changed since."""
-        from shepherd.runtime import scope
+        from shepherd.runtime import applying
 
-        return scope.unapply(self._site.store, self._site.root, self.id)
+        return applying.unapply(self._site.store, self._site.root, self.id)
 
     # Background processes
 
@@ -372,8 +376,12 @@ class Run:
 
     def discard(self) -> None:
         """Drop the run. Its forks keep the steps that they share, and `shepherd gc` frees the rest."""
+        from shepherd.runtime import applying
+
         self._site.row(self.id)
         self.close()
+        with suppress(Damaged):  # Discarding is how a damaged run is got rid of.
+            applying.warn_of_lost_commits(self._site.store, self._line)
         self._site.store.remove_run(self.id)
         self._site.bindings.pop(self.id, None)
         self._site.lines.pop(self.id, None)

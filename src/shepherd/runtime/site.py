@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from shepherd.errors import ShepherdError
 from shepherd.runtime.line import Line
+from shepherd.store import location
+from shepherd.store.directory import Followed
 from shepherd.store.store import RunRow, Store
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import Start
@@ -32,8 +34,11 @@ _POLL = 0.03
 class Site:
     """Reading a store imports no sandbox and no task machinery, so that `shepherd log` starts quickly."""
 
-    def __init__(self, root: Path, directory: Path, model: Model | str | None, backend: str, unenforced: bool) -> None:
-        self.root, self.directory, self.model = root, directory, model
+    def __init__(
+        self, root: Path, directory: Path | None, model: Model | str | None, backend: str, unenforced: bool
+    ) -> None:
+        self._root, self._directory, self.model = Followed(root), directory, model
+        _ = self.root  # From here on, it is followed.
         self.progress: Progress | None = None
         self.bindings: dict[str, Binding] = {}
         self.lines: OrderedDict[str, Line] = OrderedDict()
@@ -45,9 +50,22 @@ class Site:
         self._listening = False
         self._first: Commit | None = None
 
+    @property
+    def root(self) -> Path:
+        return self._root.path
+
+    @property
+    def directory(self) -> Path:
+        """The store's."""
+        if "store" in vars(self):
+            return self.store.directory
+        return self._directory or location.find(self.root)
+
     @cached_property
     def store(self) -> Store:
-        return Store(self.directory)
+        store = Store(self.directory)
+        location.point(self.root, store.directory)
+        return store
 
     @property
     def exists(self) -> bool:
@@ -228,8 +246,9 @@ class Site:
                 except ShepherdError as error:
                     failure = error
         if "backend" in vars(self):
-            from shepherd.sandbox import janitor
+            from shepherd.sandbox import budget, janitor
 
+            janitor.later(lambda: budget.enforce(self.store.cache))
             janitor.wait()
         if "parking" in vars(self):
             self.parking.clear()
@@ -237,5 +256,6 @@ class Site:
         if "store" in vars(self):
             with self._mutex:
                 self.store.db.close()
+        self._root.close()
         if failure:
             raise failure

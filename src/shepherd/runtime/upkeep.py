@@ -10,9 +10,15 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from shepherd.sandbox import processes, trim
+from shepherd.errors import ShepherdError
+from shepherd.sandbox import budget, pool, processes, trim
+from shepherd.sandbox.images import Images
+from shepherd.sandbox.layers import Layers
 from shepherd.store import check as checking
+from shepherd.store import checkout, location
+from shepherd.store.cache import Cache
 from shepherd.store.database import disk_error
+from shepherd.store.locks import Lock
 from shepherd.store.snapshot import Progress
 from shepherd.store.store import Store
 from shepherd.store.sweep import sweep
@@ -20,7 +26,6 @@ from shepherd.trace.commit import state
 
 _LEAST_CACHE = 128 << 20
 _ROOM_TO_WORK = 16 << 20
-_NOTHING = trim.Needs(lambda _: False, lambda _: False)
 
 
 class Collected(NamedTuple):
@@ -47,18 +52,37 @@ def _history(directory: Path) -> int:
 
 def make_room(directory: Path) -> int:
     """On a full disk, not even the index opens. Drop the caches then, and give the bytes that they took."""
-    if not (directory / "locks").is_dir() or shutil.disk_usage(directory).free >= _ROOM_TO_WORK:
+    if not location.has_store(directory) or shutil.disk_usage(directory).free >= _ROOM_TO_WORK:
         return 0
-    before = trim.size(directory / "cache")
-    trim.trim(directory, _NOTHING, 0)
-    return max(0, before - trim.size(directory / "cache"))
+    caches = Cache.of(directory)
+    before = trim.size(caches.directory)
+    with suppress(OSError):
+        trim.trim(caches, trim.NOTHING, 0)
+    return max(0, before - trim.size(caches.directory))
+
+
+def move_caches_out(store: Store) -> None:
+    """Earlier versions kept caches in the store. Process images are moved, and the rest is made again when needed."""
+    old = Cache(store.directory / "cache")
+    if all(path.name == "node_modules" for path in trim.children(old.directory)):
+        return
+    with suppress(OSError, ShepherdError):  # The next command tries again.
+        if any(Lock(path).taken() for place in ("overlay-*/live/*", "copy/*") for path in old.directory.glob(place)):
+            return
+        for image in old.directory.glob("overlay-*/images/[0-9a-f]*"):
+            (new := store.cache.directory / image.relative_to(old.directory)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(image, new)
+        for path in trim.children(old.directory):
+            if path.name != "node_modules":
+                checkout.remove(path)
+        old.directory.rmdir()
 
 
 def gc(store: Store, cache_size: int | None = None) -> Collected:
     """By default, the caches may take as much as the history does."""
     directory = store.directory
     with _alone(store):
-        before = _history(directory) + trim.size(directory / "cache")
+        before = _history(directory) + trim.size(store.cache.directory)
         make_room(directory)
         swept = sweep(store)
 
@@ -70,23 +94,45 @@ def gc(store: Store, cache_size: int | None = None) -> Collected:
         needs = trim.Needs(store.objects.has, lambda name: name in images())
         history = _history(directory)
         if cache_size is None:
-            trim.trim(directory, needs, max(history, _LEAST_CACHE), trim.IMAGE_ROOM)
+            trim.trim(store.cache, needs, max(history, _LEAST_CACHE), trim.IMAGE_ROOM)
         else:
-            trim.trim(directory, needs, cache_size)
+            trim.trim(store.cache, needs, cache_size)
+        budget.drop_orphans()
         runs = {row.id for row in store.runs()}
         for name in set(os.listdir(directory / "locks")) - runs:  # Those of killed processes.
             of_order_or_run = name.startswith("order-") or not name.strip("0123456789abcdef")
             if of_order_or_run and (lock := store.lock(name)).acquire(wait=False):
                 lock.release(remove=True)
-        caches = trim.size(directory / "cache")
+        caches = trim.size(store.cache.directory)
         return Collected(swept.objects, max(0, before - history - caches), history, caches)
 
 
 def check(store: Store, full: bool = False, progress: Progress | None = None) -> checking.Findings:
     with _alone(store):
         found = checking.check(store, full, progress)
-        found.stray += trim.leftovers(store.directory)
+        found.stray += trim.leftovers(store.cache)
+        if not found.damage:  # Otherwise a cache may hold the last copy of something.
+            found.dropped = _drop_damaged_caches(store)
         return found
+
+
+def _drop_damaged_caches(store: Store) -> int:
+    dropped = pool.drop_damaged(store)
+    if not any(store.cache.directory.glob("overlay-*")):
+        return dropped
+    layers = Layers(store)
+    stamps, images = layers.stamps, Images(layers.directory)
+    with layers.guarded():
+        dropped += layers.drop_damaged(store.objects, layers.all(), now=True)
+        for path in Path(layers.directory).glob("*/[0-9a-h]*"):
+            name = f"{path.parent.name}/{path.name}"
+            is_base = path.parent.name == "bases" and "." not in path.name
+            if (is_base and not stamps.is_whole(name, now=True)) or (
+                name.startswith("images/") and images.is_damaged(path.name)
+            ):
+                stamps.drop(name)
+                dropped += 1
+    return dropped
 
 
 def repair(store: Store, root: Path, progress: Progress | None = None) -> tuple[int, checking.Findings]:
@@ -99,7 +145,7 @@ def repair(store: Store, root: Path, progress: Progress | None = None) -> tuple[
         if path.startswith("work/"):
             yield f"{root}/{path[5:]}"
         for pattern in ("overlay-*/layers/*", "overlay-*/live/*/upper", "copy/*/files"):
-            yield from (f"{place}/{path}" for place in (store.directory / "cache").glob(pattern))
+            yield from (f"{place}/{path}" for place in store.cache.directory.glob(pattern))
 
     with _alone(store):
         before = checking.check(store, True, progress).damage
@@ -108,5 +154,5 @@ def repair(store: Store, root: Path, progress: Progress | None = None) -> tuple[
         found = checking.check(store, True, progress) if before else checking.check(store, False)
         if not found.damage:  # Otherwise a cache may hold the last copy of something.
             with suppress(FileNotFoundError):
-                trim.trim(store.directory, _NOTHING._replace(image=str.isalnum), 0, 1 << 62)
+                trim.trim(store.cache, trim.NOTHING._replace(image=str.isalnum), 0, 1 << 62)
         return max(0, len(before) - len(found.damage)), found

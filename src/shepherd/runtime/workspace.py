@@ -15,7 +15,8 @@ from shepherd.runtime import ambient, handles
 from shepherd.runtime.handles import GitRepo, Handle, Network, System
 from shepherd.runtime.run import Run
 from shepherd.runtime.site import Site
-from shepherd.store.store import NAME, new_run_id
+from shepherd.store import location
+from shepherd.store.store import new_run_id
 from shepherd.trace.commit import Commit, Origin, State, write_commit
 from shepherd.trace.effects import Start
 from shepherd.trace.grants import Access, Hosts, Policy, ReadWrite
@@ -51,13 +52,17 @@ def workspace(
     if model is not None:
         models.name_of(model)
     path = Path(root).resolve()
-    site = Site(path, Path(store).resolve() if store else path / NAME, model, backend, unenforced)
-    if site.exists:
-        _ = site.store  # A newer or a damaged one is refused now.
-        if site.store.root("applying"):
-            from shepherd.runtime import scope
+    site = Site(path, location.find(path, store) if store else None, model, backend, unenforced)
+    if site.exists and not site.store.db.read_only:  # A newer or a damaged one is refused now.
+        site.store.free_unfinished()
+        if (site.directory / "cache").exists():
+            from shepherd.runtime import upkeep
 
-            scope.recover(site.store, path)
+            upkeep.move_caches_out(site.store)
+        if site.store.root("applying"):
+            from shepherd.runtime import applying
+
+            applying.recover(site.store, path)
     return Workspace(site, Path(image).resolve() if image else None)
 
 
@@ -158,11 +163,17 @@ class Workspace:
         self, name: str | None, policy: Policy, spec: dict[str, Any] | None, binding: Binding, agent: tuple[str, ...] = ()
     ) -> Run:
         """Snapshot the user's files, and commit step 0."""
+        import logging
+
         from shepherd.store.snapshot import snapshot
 
         site, store, run = self._site, self._site.store, new_run_id()
         if name is not None:
             store.check_name(name)
+        location.point(self.root, store.directory)
+        if store.directory == self.root / location.NAME and location.in_git(self.root):
+            say = "`git clean -x` would delete the runs in %s. `shepherd migrate` moves them to a safe place."
+            logging.getLogger("shepherd").warning(say, store.directory)
         with store.batch() as batch:
             image = None
             if self._image:
@@ -171,7 +182,7 @@ class Workspace:
                 image = unpack.load(store, batch, self._image, site.progress)
             start = Start(str(self.root), policy, spec, int.from_bytes(os.urandom(6)), image, agent=agent)
             enforced = site.backend.enforcement(start)
-            first = snapshot(store, batch, self.root, policy, site.progress)
+            first = snapshot(store, batch, self.root, policy, site.progress, alone=bool(image))
             start = replace(start, outside=first.outside)
             oid, _ = write_commit(batch, None, start, Returned(), State(first.tree), Origin(), time=time.time())
             info = {"start": oid, "enforced": enforced, **binding.info()}

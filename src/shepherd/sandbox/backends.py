@@ -8,8 +8,10 @@ import sys
 from contextlib import suppress
 
 from shepherd.errors import ShepherdError
-from shepherd.sandbox import janitor
+from shepherd.sandbox import budget, janitor
 from shepherd.sandbox.base import Backend
+from shepherd.store import cache, checkout
+from shepherd.store.cache import Cache
 from shepherd.store.snapshot import Progress
 from shepherd.store.store import Store
 from shepherd.trace import tree
@@ -22,10 +24,25 @@ _tried: dict[tuple[int, int], str | None] = {}
 
 
 def why_no_overlay(store: Store) -> str | None:
-    """Mount an empty run on the store's filesystem, once for each process. Gives the reason if that fails."""
+    """Mount an empty run among the caches, or failing that, beside the store. Gives the reason if both fail."""
     if sys.platform != "linux":
         return "Overlays and namespaces are Linux's."
-    if (key := (os.getpid(), store.directory.stat().st_dev)) not in _tried:
+    if (reason := _tried_once(store)) is None:
+        return None
+    usual, beside = store.cache, Cache(cache.beside(store.directory), store.directory)
+    if usual.directory.stat().st_dev != store.directory.stat().st_dev:
+        beside.make()
+        store.cache = beside
+        if _tried_once(store) is None:
+            return None
+        store.cache = usual
+        checkout.remove(beside.directory.parent)
+    return reason
+
+
+def _tried_once(store: Store) -> str | None:
+    store.cache.make()
+    if (key := (os.getpid(), store.cache.directory.stat().st_dev)) not in _tried:
         _tried[key] = _try(store)
     return _tried[key]
 
@@ -42,7 +59,7 @@ def _try(store: Store) -> str | None:
             with batch.publish():
                 store.set_root("probe", "trees", empty)
     backend = OverlayBackend(store, unenforced=True)
-    backend.layers.directory += "/probe"  # Apart, so that no snapshot is built on top of its layer.
+    backend.layers.subdirectory = "/probe"  # Apart, so that no snapshot is built on top of its layer.
     sandbox = backend.sandbox(Start("/probe", Policy.of({".": True})), empty, State(empty), None)
     try:
         sandbox.up()
@@ -57,6 +74,7 @@ def _try(store: Store) -> str | None:
 
 def choose(name: str, store: Store, progress: Progress | None = None, *, unenforced: bool = False) -> Backend:
     """With `unenforced`, a grant that the host cannot enforce does not stop a run."""
+    budget.limit()  # A wrong setting is refused now, not in the background.
     if name != "copy":
         if (reason := why_no_overlay(store)) is None:
             from shepherd.sandbox.overlay import OverlayBackend

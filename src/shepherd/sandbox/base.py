@@ -93,6 +93,10 @@ class Sandbox(ABC):
         """Be ready to run commands. Gives the paths of the root and the exchange directory, inside."""
 
     @abstractmethod
+    def _verify(self) -> None:
+        """Before a command: put right whatever changed the run's files since the last capture, if it was not the run."""
+
+    @abstractmethod
     def _run(self, policy: Policy, **command: Any) -> tuple[dict[str, Any], str]:
         """Have the keeper do `Commands.run`. Gives its reply, and the path of the spool directory."""
 
@@ -155,9 +159,9 @@ class Sandbox(ABC):
         for service in self.services:
             service.detach()
 
+    @abstractmethod
     def environment(self, policy: Policy) -> dict[str, str]:
         """What programs start with, but for `network_environment` and an image's own variables."""
-        return host.environment()
 
     def network_environment(self, policy: Policy) -> dict[str, str]:
         """The variables that lead to the proxy, once the sandbox is up."""
@@ -182,8 +186,13 @@ class Sandbox(ABC):
             self._restore(batch, state, anchor)
         self.state, self.dirty = state, False
 
+    def _ready(self) -> tuple[str, str]:
+        if not self.dirty:
+            self._verify()
+        return self.up()
+
     def shell(self, batch: Batch, effect: Shell, policy: Policy) -> ShellResult:
-        root, exchange = self.up()
+        root, exchange = self._ready()
         if self._shell[0] != self.state.shell:
             self._shell = self.state.shell, batch.get(self.state.shell) if self.state.shell else b""
         files = {shell.COMMAND: os.fsencode(effect.command), shell.STATE: shell.script(self._shell[1])}
@@ -197,7 +206,7 @@ class Sandbox(ABC):
 
     def execute(self, batch: Batch, script: str, policy: Policy, data: bytes | None = None) -> ShellResult:
         """Run a script of ours at the root, in the jail, with `data` as its input and no shell state."""
-        _, exchange = self.up()
+        _, exchange = self._ready()
         files = {"input": data or b""}
         argv = [self.bash(), "--norc", "-c", f"PATH=/usr/bin:/bin:$PATH; exec <{shlex.quote(exchange)}/input; {script}"]
         return self._command(batch, policy, [*argv, "shepherd"], 120.0, files, None)[0]

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 
 from shepherd.sandbox import hidden, view
+from shepherd.sandbox.integrity import Stamps
 from shepherd.store import checkout
 from shepherd.store.database import disk_error
 from shepherd.store.store import Store
@@ -27,17 +28,19 @@ _EMPTY = ("home", "mnt", "srv", "var/log/apt", "var/cache/apt/archives/partial",
 
 def _cached(store: Store, directory: str, name: str, build: Callable[[str], object]) -> str:
     """The path, relative to the cache `directory`, of what `build` makes once."""
-    path = f"{directory}/bases/{name}"
-    if not os.path.isdir(path):
+    path, stamps = f"{directory}/bases/{name}", Stamps(directory)
+    if not stamps.is_whole(f"bases/{name}"):
         with store.lock("bases"):
-            if not os.path.isdir(path):
+            if not stamps.is_whole(f"bases/{name}"):
+                stamps.drop(f"bases/{name}")
                 try:
                     checkout.remove(partial := f"{path}.partial")
                     os.makedirs(partial)
                     build(partial)
                     os.rename(partial, path)
+                    stamps.set(f"bases/{name}", sum(len(names) + 1 for _, _, names in os.walk(path)))
                 except OSError as error:
-                    raise disk_error(error, store.directory) from error
+                    raise disk_error(error, directory) from error
     return f"bases/{name}"
 
 
@@ -81,7 +84,7 @@ def mirror(store: Store, directory: str, overlaid: Sequence[str]) -> str:
         links = {path: os.readlink(path) for path in view.SYSTEM if path.count("/") == 1 and os.path.islink(path)}
         for path, target in (links | {"/var/run": "/run", "/var/lock": "/run/lock"}).items():
             os.symlink(target, base + path)
-        skip = {*hidden.secrets(), str(store.directory)}
+        skip = {*hidden.secrets(), *store.private_paths}
         for path in filter(os.path.isdir, _COPIED):
             _copy(path, base, skip, files=1000)
         for path in overlaid:

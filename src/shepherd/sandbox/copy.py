@@ -21,16 +21,16 @@ from pathlib import Path
 from typing import Any
 
 from shepherd.errors import ShepherdError
-from shepherd.sandbox import confine, hidden, host, launcher, processes, shell, spawning, view, wire
+from shepherd.sandbox import budget, confine, hidden, host, launcher, processes, settings, shell, spawning, view, wire
 from shepherd.sandbox.base import Entrance, Sandbox
 from shepherd.sandbox.launcher import Keeper
-from shepherd.sandbox.pool import Pool, Slot
+from shepherd.sandbox.pool import Pool, Slot, work_place
 from shepherd.store import checkout
 from shepherd.store.database import disk_error
 from shepherd.store.objects import Batch
 from shepherd.store.store import Store
 from shepherd.trace import tree
-from shepherd.trace.changes import HOME, SYSTEM
+from shepherd.trace.changes import HOME, SYSTEM, WORK
 from shepherd.trace.commit import State
 from shepherd.trace.effects import Shell, Start
 from shepherd.trace.grants import Policy, within
@@ -77,7 +77,7 @@ class CopyBackend:
         return confine.enforcement(start, unenforced=self.unenforced)
 
 
-def _plain(batch: Batch, world: str) -> str:
+def _plain(batch: Batch, start: Start, world: str) -> str:
     """A commit's tree as a plain directory can hold it: with nothing that hides a file of the host's."""
 
     def stripped(node: str) -> str:
@@ -90,7 +90,16 @@ def _plain(batch: Batch, world: str) -> str:
 
     home = tree.child(batch, world, HOME)
     assert home
-    return tree.update(batch, world, {HOME: home._replace(id=stripped(home.id))})
+    work = {WORK: None} | {work_place(start): tree.child(batch, world, WORK)}
+    return tree.graft(batch, world, {HOME: home._replace(id=stripped(home.id)), **work})
+
+
+def _volumes(batch: Batch, start: Start, plain: str) -> str:
+    """The tree of a plain directory, with the root as a volume of its own."""
+    if (place := work_place(start)) == WORK:
+        return plain
+    empty = tree.Entry(tree.DIR, 0o755, tree.EMPTY)
+    return tree.graft(batch, plain, {place: empty, WORK: tree.lookup(batch, plain, place) or empty})
 
 
 class Copy(Sandbox):
@@ -101,17 +110,29 @@ class Copy(Sandbox):
         self._keeper: Keeper | None = None
         self._last: str | None = None
         self._mapped: set[bytes] = set()  # Names of files that processes can write with no new time.
-        self._was_busy = self._serving = False
+        self._was_busy = self._serving = self._entered = False
 
     def _taken(self) -> Slot:
         if self._slot is None:
             try:
-                slot = self._backend.pool.take(self.start, lambda batch: _plain(batch, self.state.tree), self._last)
+                slot = self._backend.pool.take(
+                    self.start, lambda batch: _plain(batch, self.start, self.state.tree), self._last
+                )
             except OSError as error:
-                raise disk_error(error, self.store.directory) from error
+                raise disk_error(error, self.store.cache.directory) from error
             self._slot, self._last = slot, slot.path
             self.generation += 1
         return self._slot
+
+    def _verify(self) -> None:
+        if (slot := self._slot) and not (self.busy or self._entered) and slot.has_rested():
+            with self.store.batch() as batch, suppress(OSError):
+                if (known := slot.tree) == slot.scan(batch):
+                    return
+                slot.move(batch, known)
+                return
+            self.dirty = True
+            self.down()
 
     def _tended(self) -> Keeper:
         if self._keeper is None:
@@ -120,7 +141,7 @@ class Copy(Sandbox):
             for path in places.values():
                 checkout.remove(path)
                 os.mkdir(path, 0o700)
-            Path(places["exchange"], "gitconfig").write_text(host.git_config(host.home()))
+            view.write_files(self._settings_directory, self._settings.files(self._settings_directory))
             self._keeper = _tender(places, slot.fd)
             if not self._serving:  # Services outlast a restore, as a task's process is confined to their ports.
                 self._came_up()
@@ -143,38 +164,51 @@ class Copy(Sandbox):
 
     def up(self) -> tuple[str, str]:
         self._tended()
-        return f"{self._taken().files}/work", f"{self._taken().path}/exchange"
+        return self._taken().work, f"{self._taken().path}/exchange"
+
+    @property
+    def _settings(self) -> settings.Settings:
+        return settings.of(host.home(), self.start.root)
+
+    @property
+    def _settings_directory(self) -> str:
+        return f"{self._taken().path}/exchange/settings"
 
     def environment(self, policy: Policy) -> dict[str, str]:
-        slot, home = self._taken(), host.home()
-        env = {name: os.fsdecode(slot.repointer.inward(os.fsencode(value))) for name, value in host.environment().items()}
-        # These toolchains would look in the run's own home, which is empty.
-        for name, path in (("RUSTUP_HOME", ".rustup"), ("PYENV_ROOT", ".pyenv"), ("NVM_DIR", ".nvm")):
+        slot, home, directory = self._taken(), host.home(), self._settings_directory
+        env = host.environment(self._settings.variables(settings.HOME))
+        env = {name: os.fsdecode(slot.repointer.inward(os.fsencode(value))) for name, value in env.items()}
+        env = {name: value.replace(settings.HOME, directory) for name, value in env.items()}
+        # These tools would look in the run's own home, which is empty.
+        for name, path in host.MANAGERS.items():
             if os.path.isdir(f"{home}/{path}"):
                 env.setdefault(name, f"{home}/{path}")
-        env["GIT_CONFIG_SYSTEM"] = f"{slot.path}/exchange/gitconfig"
+        env |= {name: f"{directory}/{path}" for path, name in settings.POINTERS.items() if path in self._settings.names}
+        if hooks := self._settings.hooks:
+            hooks = os.fsdecode(slot.repointer.inward(os.fsencode(hooks)))
+            env |= {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "core.hooksPath", "GIT_CONFIG_VALUE_0": hooks}
         return env | {"HOME": f"{slot.files}/home", "TMPDIR": f"{slot.files}/tmp", "GIT_CEILING_DIRECTORIES": slot.files}
 
     def _rules(self, policy: Policy, more: Sequence[str] = ()) -> confine.Rules:
         if not self._backend.unenforced:
             confine.require(policy)
         slot, home, root = self._taken(), host.home(), self.start.root
-        store = os.path.realpath(self.store.directory)
         kept = [f"{home}/{path}" for path in host.HOME_KEEP]
         shown = (*confine.system_paths(), *kept)
-        readable = [
-            path
-            for path in (*shown, *host.toolchains(os.environ.get("PATH", ""), home, shown, self.start.agent))
-            if not within(path, root)
-        ]
+        readable = [path for path in (*shown, *host.toolchains(self.start, shown)) if not within(path, root)]
         paths: list[tuple[str, bool | None]] = [(path, False) for path in (*readable, *more)]
-        paths += [(path, None) for path in (root, store, *(f"{home}/{p}" for p in host.home_hidden(home)))]
+        paths += [
+            (path, None) for path in (root, *self.store.private_paths, *(f"{home}/{p}" for p in host.home_hidden(home)))
+        ]
         paths += [("/dev/tty", True)] if self.start.agent else []  # Its own, as it has a session of its own.
         paths += [(path, None) for path in hidden.secrets()]
         paths += [(f"{slot.files}/{name}", True) for name in ("tmp", "home")] + [(f"{slot.path}/exchange", True)]
-        paths.append((f"{slot.files}/git", any(can for _, can in policy.paths)))
+        if work_place(self.start) == WORK:
+            paths.append((f"{slot.files}/git", any(can for _, can in policy.paths)))
+        else:  # The root lies inside it.
+            paths.append((f"{slot.files}/git", policy.access(".")))
         for path, writable in policy.paths:
-            target = os.path.normpath(f"{slot.files}/work/{path}")
+            target = os.path.normpath(f"{slot.work}/{path}")
             if os.path.realpath(target) != target:
                 raise ShepherdError(f"The granted path {path} goes through a symbolic link.", "Grant where it leads.")
             if not os.path.exists(target):
@@ -195,7 +229,7 @@ class Copy(Sandbox):
         slot, files = self._taken(), command["files"]
         if shell.STATE in files:
             command["files"] = files | {shell.STATE: slot.repointer.inward(files[shell.STATE])}
-        reply = self._call("run", rules=self._rules(policy), root=f"{slot.files}/work", **command)
+        reply = self._call("run", rules=self._rules(policy), root=slot.work, **command)
         return reply, f"{slot.path}/spool"
 
     def shell(self, batch: Batch, effect: Shell, policy: Policy) -> ShellResult:
@@ -205,7 +239,7 @@ class Copy(Sandbox):
         return result
 
     def entrance(self, policy: Policy) -> Entrance:
-        root = self.up()[0]
+        root, self._entered = self.up()[0], True
         imports = [path for path in map(os.path.realpath, filter(None, sys.path[1:])) if not within(host.home(), path)]
         imports = [path for path in imports if not within(path, self.start.root) or path.endswith("site-packages")]
         # With no mounts to enter, the way in is a file that holds the rules by which to confine itself.
@@ -224,13 +258,11 @@ class Copy(Sandbox):
         if self._keeper and (self.busy or record):
             report = self._call("freeze")
             self.busy, self._mapped = report["busy"], report["mapped"]
-            record = processes.write(batch, self, f"{self._slot.files}/work", report, why=_NO_MEMORY)
-        before = self.state.tree if self._slot.tree == self.state.tree else _plain(batch, self.state.tree)
-        edits = {
-            name: entry
-            for name, _, entry in tree.compare(batch, before, self._slot.scan(batch, mapped | self._mapped))
-            if name != SYSTEM
-        }
+            record = processes.write(batch, self, self._slot.work, report, why=_NO_MEMORY)
+        before = self.state.tree if self._slot.tree == self.state.tree else _plain(batch, self.start, self.state.tree)
+        after = self._slot.scan(batch, mapped | self._mapped)
+        found = tree.compare(batch, _volumes(batch, self.start, before), _volumes(batch, self.start, after))
+        edits = {name: entry for name, _, entry in found if name != SYSTEM}
         return self.state._replace(tree=tree.update(batch, self.state.tree, edits), processes=record)
 
     def release(self, *, may_move: bool) -> None:
@@ -265,11 +297,11 @@ class Copy(Sandbox):
             self.busy, self._was_busy = False, self.busy or self._was_busy
             if stale:
                 slot.scan(batch, self._mapped)
-            slot.move(batch, _plain(batch, state.tree))
+            slot.move(batch, _plain(batch, self.start, state.tree))
 
     def put(self, batch: Batch, target: str) -> None:
         if self._slot:
-            self._slot.move(batch, _plain(batch, target))
+            self._slot.move(batch, _plain(batch, self.start, target))
         self.state = self.state._replace(tree=target)
 
     def abort(self) -> None:
@@ -281,9 +313,10 @@ class Copy(Sandbox):
 
     def _leave(self, *, gone: bool) -> None:
         self._going_down()
-        slot, self._slot, self._serving = self._slot, None, False
+        slot, self._slot, self._serving, self._entered = self._slot, None, False, False
         if slot:
             with suppress(OSError, ShepherdError):
                 slot.give_back(self.store, exact=gone and not (self.dirty or self.busy), idle=gone)
             self.generation += 1
+            budget.soon(self.store.cache)
         self.dirty = self.busy = self._was_busy = False

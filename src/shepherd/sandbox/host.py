@@ -6,23 +6,27 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from shepherd.errors import ShepherdError
-from shepherd.sandbox import hidden
+from shepherd.sandbox import hidden, settings
+from shepherd.trace.effects import Start
 from shepherd.trace.grants import within
 
 # fmt: off
 _PASSED = (
     "PATH LANG LANGUAGE LC_ALL LC_CTYPE TZ USER LOGNAME VIRTUAL_ENV CONDA_PREFIX PYENV_ROOT PYENV_VERSION "
-    "CARGO_HOME RUSTUP_HOME GOPATH GOROOT JAVA_HOME NVM_DIR"
+    "CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN GOPATH GOROOT JAVA_HOME NVM_DIR VOLTA_HOME FNM_DIR PNPM_HOME BUN_INSTALL "
+    "RBENV_ROOT RBENV_VERSION SDKMAN_DIR ASDF_DIR ASDF_DATA_DIR MISE_DATA_DIR"
 ).split()
-# Passed only if they name a place that commands see.
-_CERTIFICATES = "SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS PIP_CERT".split()
+_VERSION = re.compile(r"(?:ASDF|MISE)_\w+_VERSION")
+# Where version managers keep their programs, unless the variable says otherwise.
+MANAGERS = {
+    "RUSTUP_HOME": ".rustup", "PYENV_ROOT": ".pyenv", "RBENV_ROOT": ".rbenv", "NVM_DIR": ".nvm", "VOLTA_HOME": ".volta",
+    "ASDF_DATA_DIR": ".asdf", "MISE_DATA_DIR": ".local/share/mise", "FNM_DIR": ".local/share/fnm",
+}
 _FIXED = {
     "TERM": "dumb",
     "PAGER": "cat",
@@ -38,6 +42,7 @@ _FIXED = {
 HOME_KEEP = (
     ".pyenv .rbenv .nvm .volta .fnm .bun .deno .cargo .rustup .sdkman .asdf .elan .ghcup .opam .conda .virtualenvs "
     ".m2/repository .local/bin .local/lib .local/share/uv .local/share/mise .local/share/pnpm .local/share/pipx "
+    ".local/share/fnm .local/state/mise .tool-versions .asdfrc .nvmrc .node-version .python-version .ruby-version "
     ".config/git/ignore go bin miniconda3 miniforge3 anaconda3 micromamba"
 ).split()
 # Hidden even if they lie in what is kept, or are made while a run is live.
@@ -50,9 +55,6 @@ _HOME_SETTINGS = (
     ".cargo/config .cargo/config.toml .conda/.condarc miniconda3/.condarc miniforge3/.condarc anaconda3/.condarc"
 ).split()
 # fmt: on
-_GIT_SETTINGS = re.compile(
-    r"(user\.(?:name|email)|init\.defaultbranch|core\.(?:autocrlf|eol|quotepath)|pull\.(?:rebase|ff))\n([^\n]*)"
-)
 
 
 def home() -> str:
@@ -70,21 +72,22 @@ def home_hidden(home: str) -> list[str]:
     return [*HOME_HIDE, *(path for path in _HOME_SETTINGS if hidden.holds_credential(f"{home}/{path}"))]
 
 
-@cache
-def git_config(home: str) -> str:
-    """A `.gitconfig` with the user's name and habits. Their own may hold tokens, in more ways than can be listed."""
-    if not any(os.path.exists(f"{home}/{name}") for name in (".gitconfig", ".config/git/config")):
-        return ""
-    import subprocess
+def home_links() -> dict[str, str]:
+    """The name by which the user knows their home, if that leads through a link. Scripts and shims have it in them."""
+    given = os.path.normpath(os.environ.get("HOME") or "/")
+    return {given: home()} if given not in ("/", home()) and os.path.isabs(given) else {}
 
-    lines = []
-    with suppress(OSError, subprocess.SubprocessError):
-        env = {"HOME": home, "PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1"}
-        listing = subprocess.run(["git", "config", "--list", "-z"], env=env, cwd="/", capture_output=True, timeout=10).stdout
-        for match in filter(None, map(_GIT_SETTINGS.fullmatch, os.fsdecode(listing).split("\0"))):
-            (section, key), value = match[1].split("."), match[2].replace("\\", "\\\\").replace('"', '\\"')
-            lines.append(f'[{section}]\n\t{key} = "{value}"\n')
-    return "".join(lines)
+
+def search_path() -> str:
+    return _resolved(os.environ.get("PATH", os.defpath))
+
+
+@cache
+def _resolved(path: str) -> str:
+    """PATH with its links followed, since a run may lack them: fnm makes one for each shell, for example."""
+    entries = path.split(os.pathsep)
+    own = [not os.path.isabs(one) or one.split("/")[1] in ("usr", "bin", "sbin", "opt", "nix", "snap") for one in entries]
+    return os.pathsep.join(one if keep else os.path.realpath(one) for one, keep in zip(entries, own, strict=True))
 
 
 def chosen_variables() -> list[str]:
@@ -96,17 +99,17 @@ def _chosen() -> dict[str, str]:
     return {name: os.environ[name] for name in chosen_variables() if name in os.environ}
 
 
-def environment() -> dict[str, str]:
+def environment(for_tools: dict[str, str]) -> dict[str, str]:
     """What commands start with. `SHEPHERD_ENV` names more variables to pass, with commas between."""
     passed = {name: value for name in _PASSED if (value := os.environ.get(name)) is not None}
-    passed |= {name: value for name in _CERTIFICATES if (value := os.environ.get(name, "")).startswith(("/etc/", "/usr/"))}
-    return {"PATH": os.defpath, **_FIXED, "HOME": home(), **passed, **_chosen()}
+    passed |= {name: os.environ[name] for name in os.environ if name.endswith("_VERSION") and _VERSION.fullmatch(name)}
+    return {**_FIXED, "HOME": home(), **passed, **for_tools, "PATH": search_path(), **_chosen()}
 
 
 def in_image(env: dict[str, str], image: dict[str, Any]) -> dict[str, str]:
     """`env`, with the image's variables in place of those that describe the host."""
     own: dict[str, str] = image["env"]
-    kept = {name: value for name, value in env.items() if name not in _PASSED and name not in _CERTIFICATES}
+    kept = {name: value for name, value in env.items() if name not in _PASSED and name not in settings.VARIABLES}
     return kept | own | _chosen()
 
 
@@ -140,12 +143,14 @@ def installation(program: str) -> list[str]:
     return found
 
 
-def toolchains(search_path: str, home: str, shown: tuple[str, ...], agent: Sequence[str] = ()) -> list[str]:
+def toolchains(start: Start, shown: tuple[str, ...]) -> list[str]:
     """Directories of programs that lie outside `shown`, and those that `SHEPHERD_SHOW` names.
 
-    They are this Python's, those on `search_path`, and those of `agent`, which is a command line.
+    They are this Python's, those on PATH, the version managers', the user's Git hooks, and those of a wrapped agent.
     """
-    return _toolchains(search_path, home, shown, agent[0] if agent else "", chosen_directories())
+    more = [settings.of(home(), start.root).hooks, *map(os.environ.get, (*MANAGERS, "ASDF_DIR"))]
+    agent = start.agent[0] if start.agent else ""
+    return _toolchains(search_path(), home(), shown, agent, tuple(filter(None, more)), chosen_directories())
 
 
 def chosen_directories() -> tuple[str, ...]:
@@ -154,8 +159,10 @@ def chosen_directories() -> tuple[str, ...]:
 
 
 @cache
-def _toolchains(search_path: str, home: str, shown: tuple[str, ...], program: str, chosen: tuple[str, ...]) -> list[str]:
-    found = {*own_python(), *installation(program)}
+def _toolchains(
+    search_path: str, home: str, shown: tuple[str, ...], program: str, more: tuple[str, ...], chosen: tuple[str, ...]
+) -> list[str]:
+    found = {*own_python(), *installation(program), *more}
     # Each of these holds far more than a toolchain.
     wide = [home, "/tmp", "/var/tmp", "/run", "/dev", "/proc", *(f"{home}/{path}" for path in HOME_HIDE)]
     for entry in filter(os.path.isabs, search_path.split(os.pathsep)):

@@ -46,6 +46,13 @@ class Images:
     def has(self, name: str) -> bool:
         return os.path.isdir(f"{self.directory}/{name}")
 
+    def is_damaged(self, name: str) -> bool:
+        """Whether a file of an image was written after its notes, which come last."""
+        with suppress(OSError), os.scandir(f"{self.directory}/{name}") as listing:
+            done = os.stat(f"{self.directory}/{name}/{NOTES}").st_mtime_ns
+            return any(item.name.endswith(".img") and item.stat().st_mtime_ns > done for item in listing)
+        return False
+
     @contextmanager
     def new(self) -> Iterator[tuple[str, int]]:
         """A name and a locked directory. The lock lasts until the keeper has closed its copy too."""
@@ -90,6 +97,8 @@ class Images:
                 with suppress(OSError), open(f"{path}/{FAILURE}") as file:
                     raise Missing(f"CRIU could not dump them ({file.read()})")
                 raise Missing("their dump was cut off")
+            if self.is_damaged(name):
+                raise Missing("their image was changed in the cache")
             yield fd
         finally:
             os.close(fd)

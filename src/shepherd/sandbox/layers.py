@@ -10,20 +10,21 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 from shepherd.errors import Damaged
 from shepherd.sandbox import janitor
+from shepherd.sandbox.integrity import Stamps, matches
 from shepherd.store import checkout
 from shepherd.store.locks import Lock
 from shepherd.store.snapshot import Progress
 from shepherd.store.store import Store
 from shepherd.trace.changes import WORK, work
 from shepherd.trace.objects import Source
-from shepherd.trace.tree import EMPTY, compare
+from shepherd.trace.tree import EMPTY, compare, lookup
 
 MAX_LAYERS = 10
 _SLACK = 5  # A fork or a revert leaves compaction to the next seal, unless it is this far over.
@@ -48,8 +49,48 @@ def boot() -> str:
 
 class Layers:
     def __init__(self, store: Store, progress: Progress | None = None) -> None:
-        self.directory = f"{store.directory}/cache/overlay-{boot()}"
         self._store, self._progress = store, progress
+        self.subdirectory = ""
+
+    @property
+    def directory(self) -> str:
+        return f"{self._store.cache.directory}/overlay-{boot()}{self.subdirectory}"
+
+    @property
+    def stamps(self) -> Stamps:
+        return Stamps(self.directory)
+
+    def drop_damaged(self, source: Source, stack: Iterable[Layer], *, now: bool = False) -> int:
+        """Drop those layers that something has changed, and count them. A stack that lacks one is built again."""
+        stamps = self.stamps
+        bad = [one for one in stack if not stamps.is_whole(one.name, partial(self._is_right, source, one), now=now)]
+        for layer in bad:
+            stamps.drop(layer.name)
+        return len(bad)
+
+    def _is_right(self, source: Source, layer: Layer, path: str) -> bool:
+        with suppress(Damaged):
+            return matches(f"{self.directory}/{layer.name}/{path}", lookup(source, layer.tree, path))
+        return False
+
+    def holds(self, source: Source, stack: Stack, path: str) -> bool:
+        """Whether a file that the stack should give is there, and is as it was written."""
+        for layer in reversed(stack):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                try:
+                    changed = os.lstat(f"{self.directory}/{layer.name}/{path}").st_ctime_ns
+                except PermissionError:
+                    return True
+                return changed <= self.stamps.get(layer.name)[0] or self._is_right(source, layer, path)
+        return False
+
+    def all(self) -> list[Layer]:
+        """The layers that any anchor uses."""
+        found: dict[str, Layer] = {}
+        with suppress(FileNotFoundError):
+            for anchor in os.listdir(f"{self.directory}/anchors"):
+                found |= {layer.name: layer for layer in self.find(anchor, used=False) or ()}
+        return list(found.values())
 
     def new_directory(self, kind: str) -> str:
         """Make a directory under `layers` or `live`, and give its path relative to the cache."""
@@ -60,11 +101,13 @@ class Layers:
             os.makedirs(f"{self.directory}/{name}")
         return name
 
-    def find(self, anchor: str | None) -> Stack | None:
-        with suppress(OSError, ValueError, TypeError), open(f"{self.directory}/anchors/{anchor}", "rb") as file:
+    def find(self, anchor: str | None, *, used: bool = True) -> Stack | None:
+        directory = self.directory
+        with suppress(OSError, ValueError, TypeError, IndexError), open(f"{directory}/anchors/{anchor}", "rb") as file:
             stack = [Layer(*layer) for layer in json.load(file)]
-            if all(os.path.isdir(f"{self.directory}/{layer.name}") for layer in stack):
-                os.utime(file.fileno())  # `gc` drops the anchors that were used longest ago.
+            if all(os.path.isdir(f"{directory}/{layer.name}") for layer in stack) and anchor in ("latest", stack[-1].tree):
+                if used:
+                    os.utime(file.fileno())  # `gc` drops the anchors that were used longest ago.
                 return stack
         return None
 
@@ -150,20 +193,24 @@ class Layers:
 
     def guarded(self) -> Lock:
         """A shared lock, held, so that `gc` sees a new layer with its anchor or its user, or not at all."""
-        (guard := self._store.lock("cache")).acquire(shared=True)
+        (guard := self._store.cache.guard()).acquire(shared=True)
         return guard
 
     def _push(self, source: Source, base: Stack, layer: Layer, slack: int = _SLACK) -> Stack:
         stack = [*base, layer]
+        if slack:  # Otherwise it is an old layer, whose stack is being compacted.
+            self.stamps.set(layer.name, layer.weight)
         if len(stack) > MAX_LAYERS + slack:
             # Merge from the top while the next layer is of like weight, so each file is linked O(log n) times.
             above = list(accumulate(layer.weight for layer in reversed(stack)))
             count = next((n for n in range(2, len(stack)) if stack[-n - 1].weight > 2 * above[n - 1]), len(stack))
             kept, merged = stack[:-count], stack[-count:]
+            donors = [] if self.drop_damaged(source, merged, now=True) else merged[::-1]
             try:
-                stack = [*kept, self._build(source, kept, layer.tree, reversed(merged))]
+                stack = [*kept, self._build(source, kept, layer.tree, donors)]
             except Damaged:
-                stack = [self._build(source, [], layer.tree, reversed(stack))]
+                stack = [self._build(source, [], layer.tree, donors)]
+            self.stamps.set(stack[-1].name, stack[-1].weight)
         self._register(layer.tree, stack)
         return stack
 

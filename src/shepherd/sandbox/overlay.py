@@ -10,14 +10,15 @@ from __future__ import annotations
 import errno
 import os
 import socket
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from shepherd.errors import ShepherdError
-from shepherd.sandbox import host, janitor, limits, plan, processes, view
+from shepherd.sandbox import budget, host, integrity, janitor, limits, plan, processes, view
 from shepherd.sandbox.base import MOVE_AT_MOST, Entrance, Sandbox
 from shepherd.sandbox.images import Images, Missing, find_criu
 from shepherd.sandbox.launcher import Keeper, Unavailable, zygote
@@ -36,6 +37,7 @@ from shepherd.trace.effects import Start
 from shepherd.trace.grants import Policy
 
 SEAL_AT = 40  # Entries in the upper directory.
+_REST_NS = 50_000_000  # After so long with no command, the layers are checked again before the next.
 _ANCHOR_AT = 200  # New entries in one that cannot be sealed.
 
 
@@ -71,6 +73,14 @@ class _Mounted:
     image: str | None = None  # Of the last dump.
     mapped: set[bytes] = field(default_factory=set)  # As of the last freeze.
     anchored: int = 0  # The weight when the anchor last moved.
+    made: int = field(default_factory=time.time_ns)
+    scanned: int = 0  # When the upper directories were last scanned, in nanoseconds.
+    entered: bool = False  # Whether a task's process may write in them between two steps.
+
+    def is_untouched(self) -> bool:
+        """Whether nothing has changed in the upper directories since the last scan."""
+        upper = f"{self.scratch}/upper"
+        return os.path.isdir(upper) and not (self.scanned and any(integrity.newer(upper, self.scanned)))
 
     @property
     def weight(self) -> int:
@@ -86,12 +96,24 @@ class _Mounted:
             checkout.remove(self.scratch)
 
 
+def _first_changes(batch: Batch, beneath: str, old: str, new: str) -> Iterator[str]:
+    """The files that a step changed and that were till then as in the layers `beneath`, and so were copied from there."""
+    for name, before, after in tree.compare(batch, old, new):
+        if before and after and (lower := tree.child(batch, beneath, name)):
+            if before.is_dir:
+                inner = _first_changes(batch, tree.inside(lower), before.id, tree.inside(after))
+                yield from (f"{os.fsdecode(name)}/{path}" for path in inner)
+            elif before.kind == tree.FILE and lower == before:
+                yield os.fsdecode(name)
+
+
 class Overlay(Sandbox):
     def __init__(self, layers: Layers, store: Store, start: Start, first: str, state: State, anchor: str | None) -> None:
         super().__init__(store, start, first, state, anchor)
         self._layers = layers
         self._images = Images(layers.directory)
         self._mounted: _Mounted | None = None
+        self._damaged = 0  # Mounts in a row that met a damaged layer.
         self._was_busy = False  # Whether `restore` ended processes, so that `release` must bring the state's back.
 
     def environment(self, policy: Policy) -> dict[str, str]:
@@ -105,7 +127,9 @@ class Overlay(Sandbox):
         if self._mounted is None:
             guard = self._layers.guarded()
             try:
-                self._mount()
+                while not self._mount():
+                    self.dirty = True
+                    self.down()
                 if self.state.processes:
                     self._revive(processes.read(self.store.objects, self.state.processes))
             except BaseException as error:
@@ -121,7 +145,8 @@ class Overlay(Sandbox):
         assert self._mounted
         return self._mounted
 
-    def _mount(self) -> None:
+    def _mount(self) -> bool:
+        """Tells whether the layers were whole. If not, the damaged ones were dropped."""
         objects, cache = self.store.objects, self._layers.directory
         keeper = zygote().keeper()
         # With the whole root granted, mounting looks nothing up in it, so its top layer can be written meanwhile.
@@ -149,11 +174,26 @@ class Overlay(Sandbox):
             file.write("\n".join(layer.name for layer in stack))
         if begun:
             mounted.stack = self._layers.fill(objects, begun)
+        if self._layers.drop_damaged(objects, stack[:-1] if begun else stack):  # While the keeper mounts.
+            self._damaged += 1
+            if self._damaged > 3:
+                raise ShepherdError(f"Something keeps changing the files in {cache}.", "Stop it, or set XDG_CACHE_HOME.")
+            return False
         reply, fds = keeper.reply()
+        self._damaged = 0
         mounted.fds = dict(zip(map(os.fsencode, reply["volumes"]), fds, strict=True))
         self.anchor = self.state.tree
         self.generation += 1
         self._came_up()
+        return True
+
+    def _verify(self) -> None:
+        if (mounted := self._mounted) is None or self.busy or mounted.entered:
+            return
+        rested = time.time_ns() - max(mounted.scanned, mounted.made) > _REST_NS
+        if not mounted.is_untouched() or (rested and self._layers.drop_damaged(self.store.objects, mounted.stack)):
+            self.dirty = True
+            self.down()
 
     def _revive(self, record: processes.Report) -> None:
         """Bring a record's processes back: with their memory if that can be done, and else by starting them again."""
@@ -194,6 +234,7 @@ class Overlay(Sandbox):
         return reply, self._live().scratch
 
     def entrance(self, policy: Policy) -> Entrance:
+        self._live().entered = True
         return Entrance(self.start.root, self._call("entrance", policy=policy.to_json())[1])
 
     def tcp_socket(self) -> socket.socket:
@@ -242,7 +283,14 @@ class Overlay(Sandbox):
             name: scanner.scan(batch, tree.inside(tree.child(batch, beneath, name)), reread)
             for name, scanner in mounted.scanners.items()
         }
-        return tree.update(batch, self.state.tree, found)
+        mounted.scanned = time.time_ns()
+        world = tree.update(batch, self.state.tree, found)
+        for path in _first_changes(batch, beneath, self.state.tree, world):
+            if not self._layers.holds(batch, mounted.stack, path):
+                self._layers.drop_damaged(batch, mounted.stack, now=True)
+                cause = f"The cached copy of {path.partition('/')[2]} was changed from outside the run."
+                raise ShepherdError(cause, "The step was dropped, and so was that cache. Run the step again.")
+        return world
 
     def release(self, *, may_move: bool) -> None:
         was_busy, self._was_busy = self._was_busy, False
@@ -316,13 +364,14 @@ class Overlay(Sandbox):
         with suppress(OSError, ShepherdError):  # Layers are only a cache.
             self._seal(mounted)
         janitor.later(mounted.clear_away)
+        budget.soon(self.store.cache)
         self.dirty = self.busy = False
         self.generation += 1
 
     def _seal(self, mounted: _Mounted) -> None:
         scanners = mounted.scanners
         exact = not (self.dirty or self.busy or any(scanner.saw_socket for scanner in scanners.values()))
-        if exact and mounted.weight and self.store.objects.has(self.state.tree):
+        if exact and mounted.weight and mounted.is_untouched() and self.store.objects.has(self.state.tree):
             used = [name.decode() for name, scanner in scanners.items() if scanner.count]
             upper = f"{mounted.scratch}/upper"
             self._layers.adopt(self.store.objects, mounted.stack, upper, self.state.tree, mounted.weight, used)

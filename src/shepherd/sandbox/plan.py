@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from shepherd.errors import ShepherdError
-from shepherd.sandbox import bases, host, landlock, limits, view
+from shepherd.sandbox import bases, host, landlock, limits, settings, view
 from shepherd.store.store import Store
 from shepherd.trace import changes, tree
 from shepherd.trace.changes import GIT, HOME, SYSTEM, TMP, WORK
@@ -33,8 +33,7 @@ def root(start: Start) -> str:
 
 
 def _toolchains(start: Start) -> list[str]:
-    home = host.home()
-    return host.toolchains(os.environ.get("PATH", ""), home, _shown(home), start.agent)
+    return host.toolchains(start, _shown(host.home()))
 
 
 @cache
@@ -67,11 +66,12 @@ def mounts(store: Store, layers: Layers, start: Start) -> dict[str, Any]:
         "outside": list(start.outside),
         "home": home,
         "host_home": host_home(home),
-        "git_config": host.git_config(home),
+        "settings": settings.of(home, start.root).files(home),
+        "links": host.home_links(),
         "expose": _toolchains(start),
         "chosen": host.chosen_directories(),
         "own_python": [path for path in python if not any(within(granted, path) for granted, _ in start.policy.paths)],
-        "store": str(store.directory),
+        "private": store.private_paths,
         "shim": host.shim(),
         "image": bool(image),
         "image_home": image and image["env"]["HOME"],
@@ -104,7 +104,8 @@ def may_move(source: Source, start: Start, world: str) -> bool:
 
 
 def environment(start: Start, policy: Policy) -> dict[str, str]:
-    env = host.environment() | ({"LD_PRELOAD": view.SHIM} if host.shim() else {})
+    env = host.environment(settings.of(host.home(), start.root).variables(host.home()))
+    env |= {"LD_PRELOAD": view.SHIM} if host.shim() else {}
     if policy.system:  # Installers need these, and only root's PATH has them.
         env["PATH"] += "".join(f":{path}" for path in ("/usr/sbin", "/sbin") if path not in env["PATH"].split(":"))
     return env

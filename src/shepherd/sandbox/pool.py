@@ -7,22 +7,25 @@ import marshal
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from shepherd.errors import Damaged, ShepherdError
-from shepherd.sandbox import clone
+from shepherd.sandbox import clone, integrity
 from shepherd.sandbox.repoint import Repointer, RepointingScanner
 from shepherd.store import checkout
 from shepherd.store.objects import Batch
 from shepherd.store.store import Store
 from shepherd.trace import tree
+from shepherd.trace.changes import GIT, WORK
 from shepherd.trace.effects import Start
 from shepherd.trace.tree import DIR, EMPTY, Entry
 
 _TEMPLATE = "template"
+_REST = 20  # Times as long as a scan takes.
 
 
 @cache
@@ -33,20 +36,31 @@ def _boot() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text()
 
 
+def work_place(start: Start | None) -> bytes:
+    """Where the root lies among the volumes. A folder of a repository lies inside the copy of that repository."""
+    for number, top in enumerate(start.outside if start else ()):
+        if start and start.root.startswith(top + "/"):
+            return GIT + b"/%d" % number + os.fsencode(start.root[len(top) :])
+    return WORK
+
+
 class Slot:
     """One directory of the pool, in use while it is locked. `files` holds the volumes.
 
-    `memory` is what its last scan saw. `clean` exists only while nothing has run since.
+    `memory` is what its last scan saw. `clean` exists only while nothing has run since. It is scanned before each use
+    all the same, as something else may have changed it.
     """
 
     def __init__(self, path: str, start: Start | None) -> None:
         self.path, self.files = path, f"{path}/files"
+        self.work = f"{self.files}/{os.fsdecode(work_place(start))}"
         self.fd = -1
+        self._rested = 0.0
         self.tree = EMPTY
         self._scanner = RepointingScanner(self.files)
         if start:
             outside = {real: f"{self.files}/git/{number}" for number, real in enumerate(start.outside)}
-            self._scanner.repointer = Repointer({start.root: f"{self.files}/work", **outside})
+            self._scanner.repointer = Repointer({start.root: self.work, **outside})
         self.repointer = self._scanner.repointer
 
     def lock(self, *, wait: bool = True) -> bool:
@@ -74,10 +88,8 @@ class Slot:
             boot, places, self.tree, self._scanner.memory = marshal.loads(Path(self.path, "memory").read_bytes())
             if (boot, places) != (_boot(), self.repointer.places) or not batch.has(self.tree):
                 raise ValueError
-            if os.path.exists(f"{self.path}/clean"):
-                os.unlink(f"{self.path}/clean")
-            else:
-                self.scan(batch)
+            Path(self.path, "clean").unlink(missing_ok=True)
+            self.scan(batch)
         except (OSError, ValueError, EOFError, TypeError, ShepherdError):
             self.empty()
 
@@ -88,8 +100,14 @@ class Slot:
         self.tree, self._scanner.memory = EMPTY, {}
 
     def scan(self, batch: Batch, reread: Collection[bytes] = ()) -> str:
+        start = time.monotonic()
         self.tree = self._scanner.scan(batch, EMPTY, reread).id
+        self._rested = start + _REST * (time.monotonic() - start)
         return self.tree
+
+    def has_rested(self) -> bool:
+        """Whether so long has passed since the last scan that one more costs little."""
+        return time.monotonic() > self._rested
 
     def move(self, batch: Batch, target: str) -> None:
         old, self.tree = self.tree, EMPTY
@@ -124,10 +142,24 @@ class Slot:
             self.unlock(at_once=idle)
 
 
+def drop_damaged(store: Store) -> int:
+    """Empty the idle directories that are not what their records say, and count them."""
+    dropped = 0
+    for clean in store.cache.directory.glob("copy/*/clean"):
+        if (slot := Slot(str(clean.parent), None)).lock(wait=False):
+            try:
+                if any(integrity.newer(slot.files, clean.stat().st_ctime_ns)):
+                    slot.empty()
+                    dropped += 1
+            finally:
+                slot.unlock()
+    return dropped
+
+
 class Pool:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.directory = os.path.realpath(f"{store.directory}/cache/copy")
+        self.directory = f"{store.cache.directory}/copy"
 
     def take(self, start: Start, target: Callable[[Batch], str], prefer: str | None) -> Slot:
         """A locked directory at the tree that `target` gives: the one named `prefer`, or else the last used."""

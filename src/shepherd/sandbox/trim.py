@@ -12,12 +12,13 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache as remembered
 from pathlib import Path
 from typing import NamedTuple
 
 from shepherd.sandbox.layers import boot
 from shepherd.store import checkout
+from shepherd.store.cache import Cache
 from shepherd.store.locks import Lock
 from shepherd.store.sweep import PATIENCE, busy
 
@@ -32,6 +33,9 @@ class Needs(NamedTuple):
     image: Callable[[str], bool]
 
 
+NOTHING = Needs(lambda _: False, lambda _: False)
+
+
 class _Unit(NamedTuple):
     """Kept or dropped as one. `parts` are the directories that it needs, which others may need too."""
 
@@ -41,7 +45,7 @@ class _Unit(NamedTuple):
     parts: list[Path]
 
 
-def _children(directory: Path) -> list[Path]:
+def children(directory: Path) -> list[Path]:
     with suppress(FileNotFoundError, NotADirectoryError):
         return list(directory.iterdir())
     return []
@@ -77,51 +81,60 @@ def _claimed(path: Path, held: ExitStack) -> bool:
     return False
 
 
-def leftovers(store: Path) -> int:
+def leftovers(cache: Cache) -> int:
     """How many scratch directories of dead processes, and caches of earlier boots, there are."""
-    found = list(_overlays(store / "cache"))
-    dead = [path for overlay, _ in found for path in _children(overlay / "live") if not Lock(path).taken()]
+    found = list(_overlays(cache.directory))
+    dead = [path for overlay, _ in found for path in children(overlay / "live") if not Lock(path).taken()]
     return len(dead) + sum(not current and path.name != "probe" for path, current in found)
 
 
 def _survey(caches: Path, needs: Needs) -> tuple[list[_Unit], set[Path], list[Path]]:
     """What may be kept, what live runs use, and all that is there."""
-    units, in_use, there = [], set[Path](), _children(caches / "copy")
+    units, in_use, there = [], set[Path](), children(caches / "copy")
     for overlay, current in _overlays(caches):
-        for scratch in _children(overlay / "live"):
+        for scratch in children(overlay / "live"):
             if Lock(scratch).taken():
                 in_use.add(scratch)
                 with suppress(FileNotFoundError):  # Its run is going down.
                     in_use.update(overlay / name for name in (scratch / "layers").read_text().split())
-        for anchor in _children(overlay / "anchors") if current else ():
+        for anchor in children(overlay / "anchors") if current else ():
             with suppress(OSError, ValueError, TypeError, IndexError):
                 stack = json.loads(anchor.read_bytes())
                 if not anchor.name.startswith(("new-", ".")) and needs.tree(stack[-1][1]):
                     units.append(_Unit(False, anchor.stat().st_mtime, anchor, [overlay / layer[0] for layer in stack]))
-        for image in _children(overlay / "images") if current else ():
+        for image in children(overlay / "images") if current else ():
             with suppress(OSError):
                 made = image.stat().st_mtime
                 if in_use and time.time() - made < _YOUNG and image.name.isalnum():
                     in_use.add(image)
                 elif needs.image(image.name):
                     units.append(_Unit(True, made, image, [image]))
-        for base in _children(overlay / "bases"):  # System roots. Any live run may be standing on one.
+        for base in children(overlay / "bases"):  # System roots. Any live run may be standing on one.
             if any(overlay in path.parents for path in in_use):
                 in_use.add(base)
             elif current and "." not in base.name:
                 units.append(_Unit(False, base.stat().st_mtime, base, [base]))
-        there += [path for kind in ("anchors", "live", "layers", "images", "bases") for path in _children(overlay / kind)]
-    for slot in _children(caches / "copy"):
+        there += [path for kind in ("anchors", "live", "layers", "images", "bases") for path in children(overlay / kind)]
+    for slot in children(caches / "copy"):
         with suppress(OSError):
             if not slot.name.startswith(".") and needs.tree((slot / "clean").read_text()):
                 units.append(_Unit(False, slot.stat().st_mtime, slot, [slot]))
     return units, in_use, there
 
 
-def trim(store: Path, needs: Needs, limit: int, image_room: int = 0) -> None:
+def drop(cache: Cache) -> None:
+    """Remove a cache altogether, unless a run is using it."""
+    with suppress(OSError):
+        trim(cache, NOTHING, 0)
+        if not any(any(cache.directory.glob(pattern)) for pattern in ("overlay-*/live/*", "copy/*")):
+            checkout.remove(cache.directory)
+
+
+def trim(cache: Cache, needs: Needs, limit: int | None, image_room: int = 0) -> None:
     """Drop what is of no use, and then what was used longest ago, down to `limit` bytes. What is in use stays."""
-    caches, guard, gone = store / "cache", Lock(store / "locks/cache"), []
-    blocks = cache(lambda part: _blocks(part, {}))
+    caches, guard, gone = cache.directory, cache.guard(), []
+    blocks = remembered(lambda part: {} if measures_nothing else _blocks(part, {}))
+    measures_nothing, limit = limit is None, 1 if limit is None else limit
     for unit in _survey(caches, needs)[0] if limit or image_room else ():  # Measured before any run has to wait.
         for part in unit.parts:
             blocks(part)
@@ -149,6 +162,8 @@ def trim(store: Path, needs: Needs, limit: int, image_room: int = 0) -> None:
                     gone.append(
                         path if path.name.startswith(".") else path.rename(path.with_name(f".{os.urandom(4).hex()}"))
                     )
+        for overlay, _ in _overlays(caches):
+            gone += [stamp for stamp in overlay.glob("checked/*/*") if overlay / stamp.parent.name / stamp.name not in kept]
         gone += [path for path, current in _overlays(caches) if not (current or any(path in one.parents for one in kept))]
     for path in gone + ([] if limit else [caches / "stat"]):
         with suppress(OSError):  # A killed run's last process may still be writing there.

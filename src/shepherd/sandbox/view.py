@@ -23,6 +23,7 @@ SHIM = "/.shepherd/rename.so"
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix", "/snap", "/sys", "/var/lib/dpkg")
 _KERNEL = ("/proc", "/dev", "/sys", "/run", os.path.dirname(SHIM))
 _APT = "/etc/apt/apt.conf.d"
+_SSH = "/etc/ssh/ssh_config.d"
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _PLAIN = linux.NOSUID | linux.NODEV
 
@@ -42,6 +43,37 @@ def _tmpfs(path: str, mode: int = 0o755) -> None:
 
 def _touch(path: str) -> None:
     os.close(os.open(path, os.O_CREAT, 0o644))
+
+
+def write_files(directory: str, files: dict[str, bytes]) -> None:
+    for name, data in files.items():
+        if "/" in name:
+            os.makedirs(os.path.dirname(f"{directory}/{name}"), exist_ok=True)
+        with open(f"{directory}/{name}", "wb") as file:
+            file.write(data)
+
+
+def _own_ssh_settings() -> None:
+    """ssh refuses a file that belongs neither to its user nor to root, and without root, root's show as nobody's."""
+    files = {}
+    with suppress(OSError):
+        for name in os.listdir(_SSH) if os.stat(_SSH).st_uid else ():
+            if os.stat(path := f"{_SSH}/{name}").st_mode & stat.S_IROTH:
+                with open(path, "rb") as file:
+                    files[name] = file.read()
+    if files:
+        _tmpfs(_NEW + _SSH)
+        write_files(_NEW + _SSH, files)
+        for name in files:
+            os.chmod(f"{_NEW}{_SSH}/{name}", 0o644)
+        linux.make_read_only(_NEW + _SSH)
+
+
+def _link(base: str, links: dict[str, str], lowers: Sequence[str] = ()) -> None:
+    for path, target in links.items():
+        with suppress(OSError):  # It lies among the host's programs, and is there already.
+            _make_way(base, os.path.dirname(path).rstrip("/"), lowers)
+            os.symlink(target, base + path)
 
 
 def _cover(path: str) -> None:
@@ -65,6 +97,7 @@ def prepare() -> None:
     _touch(f"{_BLANK}-file")
     for path in hidden.secrets():
         _cover(_NEW + path)
+    _own_ssh_settings()
     os.mkdir(proc := f"{_NEW}/proc")
     linux.mount("proc", proc, "proc", _PLAIN | linux.NOEXEC)
     for name in ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi"):  # Root writes these with no capability.
@@ -167,10 +200,13 @@ def host_home(home: dict[str, Any]) -> str:
 def _volume(plan: dict[str, Any], name: str, beneath: Sequence[str] = (), mount_points: Sequence[str] = ()) -> str:
     """Mount points come from a layer on top: they are no change of the run's, and no link of its can lead them astray."""
     lowers = [*plan["volumes"][name], *beneath]
-    if mount_points:
+    tops = {"tmp": ("/tmp", "/var/tmp"), "system": ("",)}.get(name, ())
+    links = {path[len(top) :]: to for path, to in plan["links"].items() for top in tops if _within(path, top)}
+    if mount_points or links:
         ways = _directory(f"{name}-ways")
         for path in mount_points:
             _make_way(ways, path, lowers)
+        _link(ways, links, lowers)
         lowers.insert(0, ways)
     return _overlay(f"{_STAGE}/{name}", lowers, f"{plan['scratch']}/upper/{name}", f"{plan['scratch']}/{name}")
 
@@ -185,9 +221,10 @@ def _copy_on_write(plan: dict[str, Any], number: int, path: str, held: list[int]
     _make_way(upper, path, layers)
     lowers = [_by_descriptor(layer + path, held) for layer in layers if _is_directory(layer, path)]
     lowers.append(_by_descriptor(path, held))
-    if _within(plan["store"], path):  # As with the home, and it takes the store out of sight.
-        os.makedirs(os.path.dirname(mask := f"{stage}-mask{plan['store'][len(path) :]}"))
-        os.mknod(mask, stat.S_IFCHR, 0)
+    if private := [one for one in _outermost(plan["private"])[None] if _within(one, path)]:
+        for one in private:  # As with the home, and it takes the store and the caches out of sight.
+            os.makedirs(os.path.dirname(mask := f"{stage}-mask{one[len(path) :]}"), exist_ok=True)
+            os.mknod(mask, stat.S_IFCHR, 0)
         lowers[-1] = _overlay(f"{stage}-host", [f"{stage}-mask", lowers[-1]])
     os.mkdir(work := f"{plan['scratch']}/system-{number}")
     return _overlay(stage, lowers, _by_descriptor(upper + path, held), work)
@@ -205,8 +242,7 @@ def _outermost(places: Iterable[str]) -> dict[str | None, list[str]]:
 def _from_host(plan: dict[str, Any], held: list[int]) -> tuple[dict[str, str], list[str]]:
     """The source of each directory of the host's that is shown, and the layers beneath the run's home."""
     home, places, beneath = plan["home"], {path: path for path in plan["expose"]}, [_directory("settings")]
-    with open(f"{beneath[0]}/.gitconfig", "wb") as file:
-        file.write(os.fsencode(plan["git_config"]))
+    write_files(beneath[0], plan["settings"])
     if not _within(home, plan["host_root"]) and os.access(home, os.R_OK | os.X_OK):
         try:
             beneath.append(host_home(plan["host_home"]))
@@ -233,10 +269,13 @@ def compose(plan: dict[str, Any]) -> dict[str, int]:
     _volume(plan, "tmp", (), [*inside.get("/tmp", ()), *inside.get("/var/tmp", ())])
     _volume(plan, "home", beneath_home, inside.get(home, ()))
     if own:
-        _volume(plan, "git")
+        _volume(
+            plan, "git", (), [f"/{n}{inner}" for n, path in enumerate(plan["outside"]) for inner in inside.get(path, ())]
+        )
     for path in inside[None]:
         with suppress(OSError):  # Inside a read-only bind. If it is not there already, `_furnish` says so.
             os.makedirs(_NEW + path, exist_ok=True)
+    _link(_NEW, plan["links"])
     if plan["shim"]:
         _touch(_NEW + SHIM)
         linux.bind(plan["shim"], _NEW + SHIM, read_only=True)
@@ -253,7 +292,7 @@ def compose(plan: dict[str, Any]) -> dict[str, int]:
         new = _system(plan, _outermost(places)[None])
     _furnish(new, places)
     tops = tuple(f"{path}/" for path in (*SYSTEM, *shown))
-    for path in (plan["store"], *(f"{home}/{name}" for name in plan["host_home"]["hide"])):
+    for path in (*plan["private"], *(f"{home}/{name}" for name in plan["host_home"]["hide"])):
         if path.startswith(tops) and not _within(path, root) and not any(_within(other, path) for other in places):
             _cover(new + path)
     restrict(new, root, plan["policy"], {name: f"{root}/{name}" for name in plan["own_python"]})
@@ -362,6 +401,17 @@ def restrict(new: str, root: str, policy: dict[str, Any], python: dict[str, str]
         linux.make_read_only(new + root)
     for fd, target, _ in mounts:
         linux.attach(fd, target, read_only=not grants.get(target))
-    if not any(grants[path] for path in _outermost(grants).get(None, ())):  # Git directories go with their work trees.
-        for path in current["outside"]:
+    writable = any(grants[path] for path in _outermost(grants).get(None, ()))
+    for path in current["outside"]:  # Git directories go with their work trees.
+        around = _within(root, path)
+        if around and "." not in paths:  # Its history has every file.
+            _hide(f"{new}{path}/.git")
+        if not (paths.get(".") if around else writable):
             linux.make_read_only(new + path)
+
+
+def _hide(path: str) -> None:
+    if os.path.isdir(path):
+        linux.mount("tmpfs", path, "tmpfs", _PLAIN | linux.READ_ONLY)
+    elif os.path.exists(path):
+        linux.bind("/dev/null", path, read_only=True)

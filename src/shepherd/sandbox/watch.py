@@ -62,7 +62,9 @@ class Watch:
                 if directory.endswith(_DELETED):
                     stranded.add(pid)
                     if pid not in self._stranded:
-                        text = f"{process.name} was running in {directory.removesuffix(_DELETED)}, which was moved or removed"
+                        text = (
+                            f"{process.name} was running in {directory.removesuffix(_DELETED)}, which was moved or removed"
+                        )
                         self._note(f"{text}; restart it in its new directory", "directory")
         self._stranded = stranded
 

@@ -33,7 +33,7 @@ class Damage:
 
 @dataclass
 class Findings:
-    """`unneeded` objects and `stray` files are leftovers, which do no harm."""
+    """`unneeded` objects and `stray` files are leftovers, which do no harm. `dropped` counts damaged caches."""
 
     damage: list[Damage] = field(default_factory=list)
     runs: int = 0
@@ -41,6 +41,7 @@ class Findings:
     objects: int = 0
     unneeded: int = 0
     stray: int = 0
+    dropped: int = 0
 
 
 def _says(error: ShepherdError) -> str:

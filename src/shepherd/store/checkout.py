@@ -116,6 +116,11 @@ def write_layer(
             below = [inner for donor in donors if _is_real_dir(inner := donor + b"/" + name)]
             count += write_layer(source, target, EMPTY if hides else tree.inside(before), after.id, below, progress)
             set_attributes(target, after)
+        elif after.kind == tree.WHITEOUT:
+            create(source, target, after)
+            # Or overlayfs lists the whiteout as a file, where this directory lies over no other.
+            with suppress(OSError):
+                os.setxattr(path, "user.overlay.origin", b"")
         elif not (donors and after.kind == tree.FILE and _link(donors, name, target, after)):
             create(source, target, after)
     if progress:

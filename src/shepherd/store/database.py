@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from shepherd.errors import Damaged, ShepherdError
+from shepherd.store import holders
+from shepherd.store.directory import Followed
 
 FORMAT = 1
 RESTORE = "Restore the store from a backup, or move its directory aside to start anew."
@@ -51,6 +53,8 @@ def disk_error(error: OSError | sqlite3.Error, path: object) -> ShepherdError:
         return Damaged(f"{path} cannot be read ({error})", RESTORE)
     if name.startswith("SQLITE_BUSY"):
         return ShepherdError(f"Another process has kept {path} locked.", "Let it finish or end it, and try again.")
+    if name.startswith("SQLITE_READONLY"):
+        return ShepherdError(f"{path} is read-only.", "Its runs can be read and exported. To change them, copy the project.")
     return ShepherdError(f"Cannot use {path}: {error}.", "Check its permissions and its disk, or choose another store.")
 
 
@@ -61,8 +65,9 @@ class Database:
     committed, and a power cut loses at most the last few transactions, whole.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, directory: Followed) -> None:
+        self._directory = directory
+        self.read_only = not all(os.access(path, os.W_OK) or not path.exists() for path in (directory.path, self.path))
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._pid = os.getpid()
@@ -70,11 +75,21 @@ class Database:
         self._checkpoint: threading.Thread | None = None
         self._connect()
 
+    @property
+    def path(self) -> Path:
+        return self._directory.path / "index.db"
+
+    def _address(self) -> str:
+        if not self.read_only:
+            return self.path.absolute().as_uri()
+        # With no log there, SQLite would have to make one in order to read.
+        return self.path.absolute().as_uri() + ("?mode=ro" if os.path.exists(f"{self.path}-shm") else "?immutable=1")
+
     def _connect(self) -> sqlite3.Connection:
         if self._connection and self._pid == os.getpid():
             return self._connection
         try:
-            db = sqlite3.connect(self.path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
+            db = sqlite3.connect(self._address(), timeout=_PATIENCE, isolation_level=None, check_same_thread=False, uri=True)
             if not self._version(db):
                 self._create(db)
             db.execute("PRAGMA synchronous=NORMAL")
@@ -83,6 +98,7 @@ class Database:
             db.execute("PRAGMA checkpoint_fullfsync=ON")
             db.execute("PRAGMA cache_size=-32768")
             db.execute("PRAGMA journal_size_limit=8388608")
+            db.execute("PRAGMA busy_timeout=1000")  # `_execute` goes on waiting.
         except sqlite3.Error as error:
             raise disk_error(error, self.path) from error
         self._connection, self._pid = db, os.getpid()
@@ -113,10 +129,22 @@ class Database:
             db.execute(f"PRAGMA user_version={FORMAT}")
         db.execute("COMMIT")
 
+    def _execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
+        """Wait for another writer, unless that is stopped."""
+        waiting, deadline = None, time.monotonic() + _PATIENCE
+        while True:
+            try:
+                return self._connect().execute(sql, parameters).fetchall()
+            except sqlite3.OperationalError as error:
+                if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
+                    raise
+            waiting = waiting or holders.Waiting(f"{self.path}-shm", "the store's index")
+            waiting.check()
+
     def query(self, sql: str, *parameters: object) -> list[Any]:
         with self._lock:
             try:
-                return self._connect().execute(sql, parameters).fetchall()
+                return self._execute(sql, parameters)
             except sqlite3.Error as error:
                 raise disk_error(error, self.path) from error
 
@@ -133,7 +161,7 @@ class Database:
                 yield
                 return
             try:
-                db.execute("BEGIN IMMEDIATE")
+                self._execute("BEGIN IMMEDIATE")
                 yield
                 db.execute("COMMIT")
             except sqlite3.Error as error:
@@ -172,6 +200,7 @@ class Database:
                     self._checkpoint.join()
                 self._connection.close()
             self._connection = None
+            self._directory.close()
 
 
 def sync(path: bytes | str | Path) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import time
 from contextlib import suppress
 from pathlib import Path
+
+from shepherd.store.holders import Waiting
 
 _POLL = 0.002
 _GIVE_WAY = 2.0  # Seconds. No longer, as one who holds the lock may be waiting for the one who gives way.
@@ -20,16 +23,34 @@ class Lock:
         self._flags = os.O_RDONLY | (os.O_CREAT if create else 0)
         self._fd: int | None = None
 
+    @property
+    def held(self) -> bool:
+        return self._fd is not None
+
     def acquire(self, *, shared: bool = False, wait: bool = True) -> bool:
         if shared and wait and self._fd is None:
             self._give_way()
+        waiting, pause = None, _POLL / 4
+        while not self._try(shared):
+            if not wait:
+                return False
+            waiting = waiting or Waiting(self.path, "a lock on the store")
+            waiting.check()
+            time.sleep(pause := min(2 * pause, 10 * _POLL))
+        return True
+
+    def _try(self, shared: bool) -> bool:
         while self._fd is None:
             try:
                 fd = os.open(self.path, self._flags, 0o600)
             except IsADirectoryError:
                 fd = os.open(self.path, os.O_RDONLY)
+            except OSError as error:
+                if shared and error.errno in (errno.EROFS, errno.EACCES):  # A read-only store has no writer to keep out.
+                    return True
+                raise
             try:
-                fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+                fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
                 if os.fstat(fd).st_nlink:  # Otherwise its last holder removed it, and it guards nothing.
                     self._fd = fd
             except BlockingIOError:

@@ -17,6 +17,7 @@ from pathlib import Path
 from shepherd.errors import Damaged
 from shepherd.store import chunks
 from shepherd.store.database import Database, disk_error, sync
+from shepherd.store.directory import Followed
 from shepherd.store.locks import Lock
 
 GC_LOCK = "gc.lock"
@@ -28,9 +29,12 @@ _Row = tuple[int, bytes | None, bytes | None]  # size, data, chunks
 class Objects:
     """Reads objects, and checks each against its id."""
 
-    def __init__(self, db: Database, directory: Path) -> None:
-        self.db = db
-        self.directory = directory
+    def __init__(self, db: Database, directory: Followed) -> None:
+        self.db, self._directory = db, directory
+
+    @property
+    def directory(self) -> Path:
+        return self._directory.path
 
     def file(self, oid: str) -> str:
         return f"{self.directory}/objects/{oid[:2]}/{oid[2:]}"
@@ -97,12 +101,12 @@ class Batch(Objects):
     """
 
     def __init__(self, objects: Objects) -> None:
-        super().__init__(objects.db, objects.directory)
+        super().__init__(objects.db, objects._directory)
         self._rows: dict[str, _Row] = {}
         self._files: dict[str, str] = {}
         self._bytes = 0
         self._mutex = threading.RLock()
-        self._guard = Lock(self.directory / GC_LOCK)
+        self._guard = Lock(GC_LOCK)
         self._entered = False
 
     def row(self, oid: str) -> _Row | None:
@@ -121,7 +125,9 @@ class Batch(Objects):
         """Keep `gc` from freeing anything until this batch is published."""
         with self._mutex:
             try:
-                self._guard.acquire(shared=True)
+                if not self._guard.held:
+                    self._guard = Lock(f"{self.directory}/{GC_LOCK}")
+                    self._guard.acquire(shared=True)
             except OSError as error:
                 raise disk_error(error, self.directory) from error
 

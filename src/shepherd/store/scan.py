@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import contextmanager
 
 from shepherd.errors import ShepherdError
@@ -32,7 +32,8 @@ class Scanner:
     With `layer`, it is an overlay's upper directory: it holds what differs from a tree beneath,
     with whiteouts. With `over_host` those stay in the tree, as they may hide the host's files.
     With `ours`, no user's hand is on it: a path that its mode closes is opened for a moment, and
-    owners are kept. `skip` leaves out paths, and `names` leaves out a name at any depth.
+    owners are kept. `skip` leaves out paths, and `names` leaves out a name at any depth. With
+    `unreadable`, a path that may not be read is given to that, and gets the entry that it returns.
     """
 
     def __init__(
@@ -42,7 +43,8 @@ class Scanner:
         layer: bool = False,
         over_host: bool = False,
         ours: bool = True,
-        skip: Collection[bytes] = (),
+        skip: Container[bytes] = (),
+        unreadable: Callable[[bytes], Entry | None] | None = None,
         names: Collection[bytes] = (),
         progress: Callable[[int], None] | None = None,
     ) -> None:
@@ -52,6 +54,7 @@ class Scanner:
         self.saw_socket = False
         self._layer, self._over_host, self._ours = layer, over_host, ours
         self._skip, self._names, self._progress = skip, names, progress
+        self._unreadable = unreadable
         self._owners = ours and os.geteuid() == 0
 
     def scan(self, batch: Batch, beneath: str = EMPTY, reread: Collection[bytes] = ()) -> Entry:
@@ -134,6 +137,10 @@ class Scanner:
                             signature = 0
             except (FileNotFoundError, NotADirectoryError):
                 continue  # It went while we looked.
+            except PermissionError:
+                if self._unreadable is None:
+                    raise
+                edits[name], signature = self._unreadable(item.path), 0
             signatures[name] = signature
         for name in known.keys() - signatures.keys():
             edits[name] = tree.child(batch, beneath, name)

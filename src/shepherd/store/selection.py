@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from shepherd.store.ignore import Index, Rules
-from shepherd.store.store import NAME
+from shepherd.store.location import NAME
 from shepherd.trace import changes, tree
 from shepherd.trace.commit import Commit, state
 from shepherd.trace.effects import Start
@@ -54,10 +54,10 @@ class Selection:
     Rules come from the trees. Only those of directories that the run could not see are read from disk.
     """
 
-    def __init__(self, sink: Sink, first: Commit, everything: bool) -> None:
+    def __init__(self, sink: Sink, first: Commit, everything: bool, root: Path | None = None) -> None:
         assert isinstance(first.effect, Start)
         self._sink, self._start, self._everything = sink, first.effect, everything
-        self._root, self._world = Path(self._start.root), state(first).tree
+        self._root, self._world = root or Path(self._start.root), state(first).tree
 
     def between(self, old: str, new: str) -> str:
         """The tree `old`, with those of the changes to `new` that count."""

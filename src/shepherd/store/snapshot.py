@@ -2,73 +2,125 @@
 
 from __future__ import annotations
 
+import logging
 import marshal
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from shepherd.errors import ShepherdError
+from shepherd.store import repository
+from shepherd.store.ignore import Index
+from shepherd.store.location import NAME
 from shepherd.store.objects import Batch
+from shepherd.store.repository import Repository
 from shepherd.store.scan import Scanner
-from shepherd.store.store import NAME, Store
+from shepherd.store.store import Store
 from shepherd.trace import tree
 from shepherd.trace.changes import GIT, HOME, SYSTEM, TMP, WORK
 from shepherd.trace.grants import Policy
 from shepherd.trace.objects import object_id
+from shepherd.trace.patch import listed
 from shepherd.trace.tree import DIR, EMPTY, Entry
 
 Progress = Callable[[str, int], None]
+_EMPTY_DIRECTORY = Entry(DIR, 0o755, EMPTY)
 
 
 class Snapshot(NamedTuple):
-    """`outside` lists the Git directories beyond the root that the `git` volume holds, in order."""
+    """`outside` lists the directories beyond the root that the `git` volume holds, in order."""
 
     tree: str
     outside: tuple[str, ...]
 
 
-def snapshot(store: Store, batch: Batch, root: Path, policy: Policy, progress: Progress | None = None) -> Snapshot:
-    """The parts of `root` that `policy` grants, and empty volumes for the rest of a run's files."""
+def snapshot(
+    store: Store, batch: Batch, root: Path, policy: Policy, progress: Progress | None = None, *, alone: bool = False
+) -> Snapshot:
+    """The parts of `root` that `policy` grants, what Git needs from beyond them, and empty volumes for the rest.
+
+    With `alone`, a root that is a folder of a repository comes without the rest of that.
+    """
     batch.hold_gc()
-    edits: dict[bytes, Entry | None] = {
-        WORK: Entry(DIR, 0o755, EMPTY),
-        TMP: Entry(DIR, 0o1777, EMPTY),
-        HOME: Entry(DIR, 0o700, EMPTY),
-        SYSTEM: Entry(DIR, 0o755, EMPTY),
-        GIT: Entry(DIR, 0o755, EMPTY),
-    }
+    edits: dict[bytes, Entry | None] = dict.fromkeys((WORK, SYSTEM, GIT), _EMPTY_DIRECTORY)
+    edits |= {TMP: Entry(DIR, 0o1777, EMPTY), HOME: Entry(DIR, 0o700, EMPTY)}
+    unreadable: list[bytes] = []
+
+    def scan(path: Path, skip: Container[bytes] = ()) -> Entry:
+        return scan_directory(store, batch, path, progress, skip, unreadable.append)
+
     tops = [root / top for top in policy.tops()]
     for top, path in zip(policy.tops(), tops, strict=True):
-        edits[WORK if top == "." else WORK + b"/" + os.fsencode(top)] = scan_directory(store, batch, path, progress)
-    found = {git for top in tops if (git := _linked_git(top)) and not any(map(git.is_relative_to, tops))}
-    outside = sorted(map(str, found))
-    for number, git_directory in enumerate(outside):
-        edits[GIT + b"/%d" % number] = scan_directory(store, batch, Path(git_directory), progress)
-    return Snapshot(tree.graft(batch, EMPTY, edits), tuple(outside))
+        edits[WORK if top == "." else WORK + b"/" + os.fsencode(top)] = scan(path)
+    outside: dict[Path, Container[bytes]] = {}
+    if tops == [root] and not alone and (outer := repository.around(root)) and outer.top != root:
+        outside[outer.top] = _NotShared(outer, root)
+        tops.append(outer.top)
+    for found in filter(None, map(repository.at, tops)):
+        if not any(map(found.common.is_relative_to, tops)):
+            outside[found.common] = ()
+    for number, (path, skip) in enumerate(sorted(outside.items())):
+        edits[GIT + b"/%d" % number] = scan(path, skip)
+        if root.is_relative_to(path):  # Where the root is mounted.
+            edits[GIT + b"/%d/" % number + os.fsencode(root.relative_to(path))] = _EMPTY_DIRECTORY
+    if unreadable:
+        names = listed([os.path.relpath(os.fsdecode(path), root) for path in unreadable])
+        logging.getLogger("shepherd").warning(
+            "You may not read %s. The run goes without, and `apply` leaves it alone.", names
+        )
+    return Snapshot(tree.graft(batch, EMPTY, edits), tuple(map(str, sorted(outside))))
 
 
-def _linked_git(top: Path) -> Path | None:
-    """Where a worktree's or a submodule's `.git` file points."""
-    with suppress(OSError, ValueError):
-        if (top / ".git").is_file() and (text := (top / ".git").read_text()).startswith("gitdir:"):
-            git = (top / text.removeprefix("gitdir:").strip()).resolve()
-            if (git / "commondir").is_file():
-                git = (git / (git / "commondir").read_text().strip()).resolve()
-            if (git / "HEAD").is_file() and (git / "objects").is_dir():
-                return git
-    return None
+class _NotShared:
+    """What a run in one folder of a repository does not get of the rest: untracked files, other than installed packages."""
+
+    def __init__(self, outer: Repository, root: Path) -> None:
+        self._top, self._root = os.fsencode(outer.top) + b"/", os.fsencode(root)
+        self._tracked = Index(lambda: repository.read(outer.git / "index")).paths
+        self._whole: tuple[bytes, ...] = ()
+
+    def __contains__(self, path: object) -> bool:
+        assert isinstance(path, bytes)
+        if path == self._root:
+            return True
+        if path.startswith(self._whole) or self._root.startswith(path + b"/"):
+            return False
+        tracked = path.removeprefix(self._top) in self._tracked
+        mark = b"/.git" if tracked else b"/pyvenv.cfg"  # Of a submodule, or of a virtual environment.
+        if os.path.basename(path) in (b".git", b"node_modules") or os.path.exists(path + mark):
+            self._whole += (path + b"/",)
+            return False
+        return not tracked
 
 
-def scan_directory(store: Store, batch: Batch, path: Path, progress: Progress | None = None) -> Entry:
+@dataclass
+class _Either:
+    first: Container[bytes]
+    second: Container[bytes]
+
+    def __contains__(self, path: object) -> bool:
+        return path in self.first or path in self.second
+
+
+def scan_directory(
+    store: Store,
+    batch: Batch,
+    path: Path,
+    progress: Progress | None = None,
+    skip: Container[bytes] = (),
+    unreadable: Callable[[bytes], None] | None = None,
+) -> Entry:
     """Scan one of the user's directories, with a cache of what the last scan saw, like Git's index."""
     key = object_id(os.fsencode(path))[:16]
-    cache = store.directory / "cache" / "stat" / key
+    cache, private = store.cache.directory / "stat" / key, set(map(os.fsencode, store.private_paths))
     scanner = Scanner(
         str(path),
         ours=False,
-        skip={os.fsencode(store.directory)},
+        skip=_Either(private, skip) if skip else private,
+        unreadable=unreadable,
         names={NAME.encode()},
         progress=(lambda count: progress("Reading files", count)) if progress else None,
     )

@@ -6,16 +6,20 @@ import json
 import os
 import re
 import time
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shepherd.errors import Damaged, ShepherdError
+from shepherd.store.cache import Cache
 from shepherd.store.database import RESTORE, Database, disk_error
+from shepherd.store.directory import Followed
 from shepherd.store.locks import Lock
-from shepherd.store.objects import Batch, Objects
+from shepherd.store.objects import GC_LOCK, Batch, Objects
 from shepherd.trace.commit import Commit
+from shepherd.trace.objects import load_record
 
-NAME = ".shepherd"
 APPLIED = "applied:"  # With a run's id, the root that says how to take its last apply back.
 
 
@@ -31,14 +35,37 @@ class RunRow(NamedTuple):
 
 class Store:
     def __init__(self, directory: Path) -> None:
-        self.directory = directory
+        self._directory = Followed(directory)
         try:
             if not (directory / "index.db").exists() or not (directory / "index.db").stat().st_size:
                 self._create()
         except OSError as error:
             raise disk_error(error, directory) from error
-        self.db = Database(directory / "index.db")
-        self.objects = Objects(self.db, directory)
+        self.db = Database(self._directory)
+        self.objects = Objects(self.db, self._directory)
+
+    @property
+    def directory(self) -> Path:
+        return self._directory.path
+
+    @cached_property
+    def cache(self) -> Cache:
+        (cache := Cache.of(self.directory)).make()
+        return cache
+
+    @property
+    def private_paths(self) -> list[str]:
+        """What no run may see, and no snapshot holds: the store, and the caches of all stores."""
+        return [str(self.directory), str(self.cache.directory.parent)]
+
+    def free_unfinished(self) -> None:
+        """Delete the files that killed processes were writing. Whoever writes one holds `gc.lock`."""
+        with suppress(OSError):
+            if files := list(self.directory.glob("objects/new-*")):
+                if (guard := Lock(self.directory / GC_LOCK)).acquire(wait=False):
+                    with guard:
+                        for file in files:
+                            file.unlink(missing_ok=True)
 
     def _create(self) -> None:
         self.directory.mkdir(0o700, parents=True, exist_ok=True)
@@ -58,7 +85,8 @@ class Store:
 
     def lock(self, name: str) -> Lock:
         if not os.path.isdir(folder := f"{self.directory}/locks"):
-            os.makedirs(folder, exist_ok=True)
+            with suppress(OSError):  # The store is read-only or gone, which taking the lock will show.
+                os.mkdir(folder)
         return Lock(f"{folder}/{name}")
 
     # Commits
@@ -160,9 +188,21 @@ class Store:
     def remove_run(self, rid: str) -> None:
         with self.db.transaction():
             self.db.query("DELETE FROM runs WHERE id=?", rid)
-            self.db.query("DELETE FROM roots WHERE name=?", APPLIED + rid)
+            self._forget_applies()
             for table in ("shelved", "intents"):
                 self.db.query(f"DELETE FROM {table} WHERE run=?", rid)
+
+    def _forget_applies(self) -> None:
+        """What a discarded run applied is remembered while any run that shares its steps may be applied."""
+        if applies := [(name, oid) for name, _, oid in self.roots() if name.startswith(APPLIED)]:
+            runs = self.runs()
+            ids, starts = {row.id for row in runs}, {row.info["start"] for row in runs}
+            for name, oid in applies:
+                if name.removeprefix(APPLIED) not in ids:
+                    with suppress(Damaged):
+                        if load_record(self.objects, oid)["start"] in starts:
+                            continue
+                    self.set_root(name, "records", None)
 
     # Intents
 

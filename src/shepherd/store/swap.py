@@ -33,14 +33,16 @@ _SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
 def read(batch: Batch, path: bytes, deep: bool = True) -> Entry | None:
-    """What is at a path of the user's. No link is followed. A socket or a device is a whiteout."""
+    """What is at a path of the user's. No link is followed. A socket, a device or an unreadable path is a whiteout."""
     try:
         found = os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     entry = Entry(tree.WHITEOUT, stat.S_IMODE(found.st_mode), mtime=mtime(found))
     if stat.S_ISDIR(found.st_mode):
-        return Scanner(path, ours=False).scan(batch) if deep else entry._replace(kind=tree.DIR, id=EMPTY)
+        if not deep:
+            return entry._replace(kind=tree.DIR, id=EMPTY)
+        return Scanner(path, ours=False, unreadable=lambda _: Entry(tree.WHITEOUT, 0)).scan(batch)
     if stat.S_ISLNK(found.st_mode):
         return entry._replace(kind=tree.LINK, mode=0o777, id=batch.put(target := os.readlink(path)), size=len(target))
     if not stat.S_ISREG(found.st_mode):

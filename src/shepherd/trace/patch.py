@@ -6,7 +6,7 @@ import os
 import re
 import zlib
 from base64 import b85encode
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from hashlib import sha1
 from string import ascii_letters
 
@@ -139,3 +139,9 @@ def _literal(source: Source, entry: Entry | None) -> Iterator[str]:
         piece = data[at : at + 52]
         yield f"{_LENGTHS[len(piece) - 1]}{b85encode(piece, pad=True).decode()}\n"
     yield "\n"
+
+
+def listed(paths: Sequence[str], most: int = 5) -> str:
+    """Some paths, for a message."""
+    shown = ", ".join(map(quoted, paths[:most]))
+    return f"{shown} and {len(paths) - most} more" if len(paths) > most else shown
