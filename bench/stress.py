@@ -18,12 +18,11 @@ import time
 import traceback
 from pathlib import Path
 
-from shepherd.store import location
-from shepherd.store.cache import Cache
 import shepherd as sp
 from shepherd.runtime import upkeep
 from shepherd.sandbox import janitor, layers
-from shepherd.store import bundle, checkout
+from shepherd.store import bundle, checkout, location
+from shepherd.store.cache import Cache
 from shepherd.trace import tree
 from shepherd.trace.commit import work_tree
 

@@ -5,9 +5,9 @@ import sys
 from contextlib import suppress
 
 import pytest
+from disk import cache_of
 from support import environment, need, python, until
 
-from disk import cache_of
 import shepherd as sp
 from shepherd.sandbox import clone, confine, seatbelt
 

@@ -7,10 +7,10 @@ import subprocess
 import sys
 
 import pytest
+from disk import cache_of
 from support import need
 from wheels import WHEEL, wheel
 
-from disk import cache_of
 from shepherd import GitRepo, System, task
 
 pytestmark = [pytest.mark.namespaces, pytest.mark.slow]

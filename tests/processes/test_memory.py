@@ -1,5 +1,6 @@
 """Servers come back with their memory."""
 
+import os
 import shlex
 import shutil
 import sys
@@ -127,7 +128,7 @@ def test_a_veto_takes_a_server_back(ws):
 def image_of(ws, commit):
     store = ws._site.store
     assert background.why_no_memory(store, commit) is None
-    [path] = store.directory.glob(f"cache/*/images/{processes.image(store.objects, state(commit).processes)}")
+    [path] = store.cache.directory.glob(f"*/images/{processes.image(store.objects, state(commit).processes)}")
     return path
 
 
@@ -171,14 +172,17 @@ def test_there_is_no_new_image_until_something_has_run(ws):
     assert run.fork().restored.processes == "memory"
 
 
-def test_a_damaged_image_means_a_restart(ws):
+@pytest.mark.parametrize(("time_kept", "why"), [(True, "CRIU could not restore them"), (False, "their image was changed")])
+def test_a_damaged_image_means_a_restart(ws, time_kept, why):
     run = ws.open()
     servers.start_python(run)
     for file in image_of(ws, run.head).glob("pages-*"):
+        before = file.stat()
         file.write_bytes(b"")
+        os.utime(file, (before.st_atime, before.st_mtime + (-1 if time_kept else 9)))
     fork = run.fork()
     assert (ask(fork), fork.restored.processes) == ("1 1", "restarted")
-    assert fork._row.info["restored"]["why"].startswith("CRIU could not restore them")
+    assert fork._row.info["restored"]["why"].startswith(why)
 
 
 @sp.task

@@ -6,9 +6,9 @@ import os
 
 import pytest
 from conftest import BACKEND
+from disk import cache_of
 from support import need, python
 
-from disk import cache_of
 import shepherd as sp
 from shepherd import GitRepo, task
 from shepherd.store import checkout

@@ -11,9 +11,8 @@ from contextlib import closing, suppress
 
 import pytest
 import support
-from disk import listing, ok, seen
+from disk import cache_of, listing, ok, seen
 
-from disk import cache_of
 import shepherd as sp
 from shepherd.cli.main import main
 from shepherd.runtime import upkeep

@@ -9,9 +9,8 @@ import threading
 
 import pytest
 import support
-from disk import listing, ok, python, recorded, seen
+from disk import cache_of, listing, ok, python, recorded, seen
 
-from disk import cache_of
 import shepherd as sp
 from shepherd.cli.main import main
 from shepherd.runtime import upkeep
@@ -170,11 +169,11 @@ def test_a_writer_that_never_ends_is_reported(ws, monkeypatch):
         gc(ws)
 
 
-@pytest.mark.parametrize("name", ["gc.lock", "locks/cache"])
+@pytest.mark.parametrize("name", ["gc.lock", "caches"])
 def test_writers_that_always_overlap_give_way(ws, monkeypatch, name):
     def write(held):
         while not ended.is_set():
-            (lock := Lock(store.directory / name)).acquire(shared=True)
+            (lock := store.cache.guard() if name == "caches" else Lock(store.directory / name)).acquire(shared=True)
             ended.wait(0.1)
             lock.release()
             held.append(True)

@@ -20,7 +20,7 @@ from shepherd.store.cache import Cache
 from shepherd.store.database import disk_error
 from shepherd.store.locks import Lock
 from shepherd.store.snapshot import Progress
-from shepherd.store.store import Store
+from shepherd.store.store import RESERVE, Store
 from shepherd.store.sweep import sweep
 from shepherd.trace.commit import state
 
@@ -51,9 +51,10 @@ def _history(directory: Path) -> int:
 
 
 def make_room(directory: Path) -> int:
-    """On a full disk, not even the index opens. Drop the caches then, and give the bytes that they took."""
+    """On a full disk, not even the index opens. Drop the reserve and the caches then, and give the caches' bytes."""
     if not location.has_store(directory) or shutil.disk_usage(directory).free >= _ROOM_TO_WORK:
         return 0
+    (directory / RESERVE).unlink(missing_ok=True)
     caches = Cache.of(directory)
     before = trim.size(caches.directory)
     with suppress(OSError):
@@ -98,6 +99,8 @@ def gc(store: Store, cache_size: int | None = None) -> Collected:
         else:
             trim.trim(store.cache, needs, cache_size)
         budget.drop_orphans()
+        if shutil.disk_usage(directory).free >= _ROOM_TO_WORK:
+            store.keep_reserve()
         runs = {row.id for row in store.runs()}
         for name in set(os.listdir(directory / "locks")) - runs:  # Those of killed processes.
             of_order_or_run = name.startswith("order-") or not name.strip("0123456789abcdef")

@@ -170,6 +170,7 @@ class Workspace:
         site, store, run = self._site, self._site.store, new_run_id()
         if name is not None:
             store.check_name(name)
+        store.keep_reserve()
         location.point(self.root, store.directory)
         if store.directory == self.root / location.NAME and location.in_git(self.root):
             say = "`git clean -x` would delete the runs in %s. `shepherd migrate` moves them to a safe place."

@@ -141,6 +141,7 @@ class Copy(Sandbox):
             for path in places.values():
                 checkout.remove(path)
                 os.mkdir(path, 0o700)
+            os.mkdir(self._settings_directory)
             view.write_files(self._settings_directory, self._settings.files(self._settings_directory))
             self._keeper = _tender(places, slot.fd)
             if not self._serving:  # Services outlast a restore, as a task's process is confined to their ports.

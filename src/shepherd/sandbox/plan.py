@@ -106,6 +106,8 @@ def may_move(source: Source, start: Start, world: str) -> bool:
 def environment(start: Start, policy: Policy) -> dict[str, str]:
     env = host.environment(settings.of(host.home(), start.root).variables(host.home()))
     env |= {"LD_PRELOAD": view.SHIM} if host.shim() else {}
+    if any(within(start.root, path) for path in start.outside):  # The root is a mount of its own, inside its repository.
+        env["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
     if policy.system:  # Installers need these, and only root's PATH has them.
         env["PATH"] += "".join(f":{path}" for path in ("/usr/sbin", "/sbin") if path not in env["PATH"].split(":"))
     return env

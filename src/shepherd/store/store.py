@@ -20,6 +20,7 @@ from shepherd.store.objects import GC_LOCK, Batch, Objects
 from shepherd.trace.commit import Commit
 from shepherd.trace.objects import load_record
 
+RESERVE, _RESERVED = "reserve", 512 << 10
 APPLIED = "applied:"  # With a run's id, the root that says how to take its last apply back.
 
 
@@ -57,6 +58,12 @@ class Store:
     def private_paths(self) -> list[str]:
         """What no run may see, and no snapshot holds: the store, and the caches of all stores."""
         return [str(self.directory), str(self.cache.directory.parent)]
+
+    def keep_reserve(self) -> None:
+        """Hold some space for `gc` to give back, since on a full disk not even the index opens."""
+        if not (path := self.directory / RESERVE).exists():
+            with suppress(OSError):
+                path.write_bytes(os.urandom(_RESERVED))  # No filesystem can compress that.
 
     def free_unfinished(self) -> None:
         """Delete the files that killed processes were writing. Whoever writes one holds `gc.lock`."""

@@ -25,14 +25,17 @@ class Notes:
         self._has_tools = False
         for commit in line:
             if kind(commit) == Say.kind:
-                self.add(commit)
+                self.record(commit)
             elif kind(commit) == ModelCall.kind and isinstance(reply := commit.outcome, Reply):
                 self.places |= reply.details.get("said", {})
                 self._has_tools = self._has_tools or bool(getattr(commit.effect, "tools", ()))
 
-    def add(self, commit: Commit) -> None:
+    def add(self, step: int, text: str) -> None:
+        self._texts[str(step)] = text
+
+    def record(self, commit: Commit) -> None:
         if isinstance(commit.effect, Say) and not isinstance(commit.outcome, Failed):
-            self._texts[str(commit.step)] = commit.effect.text
+            self.add(commit.step, commit.effect.text)
 
     def is_aside(self, body: dict[str, Any]) -> bool:
         """Whether a request is apart from the agent's work, as one for a title is."""

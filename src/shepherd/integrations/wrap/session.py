@@ -173,7 +173,7 @@ class Session:
                     outcome = replace(outcome, details=outcome.details | {"notes": list(hosts)})
                 self._recorder.perform(effect, _AGENT, self._driver, lambda _: Returned(), outcome, key, took)
             for commit in self._driver.notes.land():
-                self._notes.add(commit)
+                self._notes.record(commit)
         except ShepherdError as error:
             self._error = error
             self._left.set()
@@ -183,7 +183,7 @@ class Session:
 
     def say(self, text: str) -> None:
         with self._turn():
-            self._driver.notes.add(Say(text))
+            self._driver.notes.record(Say(text))
             if not (self._open or self._asking):
                 self._commit()
 
