@@ -52,8 +52,8 @@ def test_the_shell_outlives_its_own_abuse(ws, command):
 def test_a_removed_directory_does_not_strand_the_shell(ws):
     run = ws.open()
     ok(run, "mkdir gone; cd gone; rmdir ../gone")
-    assert run.sh("cat README").exit_code
-    assert ok(run, f"cd {ws.root}; cat README") == "hello\n"
+    way_back = run.sh("cat README").stderr.partition("command with: ")[2].strip()
+    assert ok(run, f"{way_back}; cat README") == "hello\n"
 
 
 def _running(word):

@@ -152,7 +152,7 @@ def test_the_next_command_frees_what_a_killed_snapshot_left(root):
 @pytest.mark.parametrize("held", ["run.sh('true')", "ws._site.store.db.query('BEGIN IMMEDIATE')"])
 def test_a_stopped_process_is_named(project, held, capfd):
     need(sys.platform == "linux", "Linux")
-    code = f"import shepherd as sp; ws = sp.workspace(backend='{BACKEND}'); run = ws.get('one'); {held}; print(flush=True); input()"
+    code = f"import shepherd as sp; ws = sp.workspace(backend='{BACKEND}'); run = ws.get('one'); {held}; input('held\\n')"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], cwd=project, env=environment(), **pipes) as driver:
         driver.stdout.readline()
@@ -182,7 +182,7 @@ def test_a_read_only_store_is_read_and_exported(project, tmp_path):
 
 DAMAGE = {
     "edited": "find . -name README -exec sed -i s/hello/jello/ {} +",
-    "edited with its time kept": "for f in $(find . -name README); do cp -p $f /$0/t; echo jello >$f; touch -r /$0/t $f; done",
+    "edited with its time kept": "for f in $(find . -name README); do cp -p $f $0/t; echo jello >$f; touch -r $0/t $f; done",
     "deleted": "find . -name README -delete",
     "added": "find . -name README -execdir touch planted ';'",
 }

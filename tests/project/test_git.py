@@ -170,7 +170,8 @@ def test_a_folder_of_a_repository_has_its_git_and_its_packages(folder, root, cap
         assert ok(run, "git status --porcelain; git log --format=%s; cat ../../node_modules/left/*") == "web\n2\n1\n1\n"
         assert run.sh("cat ../../.env").exit_code
         ok(run, "echo run >>page; echo run >>../../README")
-        assert ok(fork := run.fork(), "git diff --name-only") == "README\napps/web/page\n"
+        fork = run.fork()
+        assert ok(fork, "git diff --name-only") == "README\napps/web/page\n"
         ok(fork, "git commit -qam run")
         assert paths(fork.apply()) == ["page"] and "also changed README" in caplog.text
         assert ok(fork.revert(0), "git status --porcelain; git log -1 --format=%s") == "web\n"

@@ -80,7 +80,8 @@ MANAGERS = {
         ln -s ~/$v .local/state/fnm_multishells/1; echo ~/.local/state/fnm_multishells/1/bin""",
     "asdf": r"""mkdir -p .asdf/{shims,installs/nodejs/1/bin}; echo 'nodejs 1' >.tool-versions
         printf '#!/bin/sh\necho managed' >.asdf/installs/nodejs/1/bin/node
-        printf '#!/bin/sh\nexec ${ASDF_DATA_DIR:-~/.asdf}/installs/nodejs/$(cut -c8- %s/.tool-versions)/bin/node' ~ >.asdf/shims/node
+        printf '#!/bin/sh\nv=$(cut -c8- %s/.tool-versions)
+        exec ${ASDF_DATA_DIR:-~/.asdf}/installs/nodejs/$v/bin/node' ~ >.asdf/shims/node
         chmod -R +x .asdf; echo ~/.asdf/shims""",
     "mise": r"""d=.local/share/mise; mkdir -p $d/{shims,installs/node/1/bin} .config/mise
         printf '[tools]\nnode = "1"\n[env]\nKEY = "SECRET"\n' >.config/mise/config.toml
@@ -147,7 +148,7 @@ def test_pip_and_npm_use_the_users_mirror_and_certificates(ws, home, mirror, mon
 @pytest.mark.namespaces
 def test_ssh_accepts_the_systems_settings(root, tmp_path):
     need(shutil.which("ssh") and os.path.isdir("/etc/ssh/ssh_config.d"), "OpenSSH, with /etc/ssh/ssh_config.d")
-    code = "import shepherd as sp; r = sp.workspace().open().sh('ssh -G example.invalid'); print(r.exit_code, r.stdout, r.stderr)"
+    code = "import shepherd as sp; r = sp.workspace().open().sh('ssh -G example.invalid 2>&1'); print(r.exit_code, r.stdout)"
     command = [sys.executable, "-c", code]
     if os.geteuid() == 0:  # Root gives the system a setting, in a namespace of our own, and becomes another user.
         script = """mount -t tmpfs -o mode=755 none /etc/ssh/ssh_config.d; echo 'Port 2222' >/etc/ssh/ssh_config.d/a.conf

@@ -1,10 +1,8 @@
 """A store that a release's own code records, in a Git repository, works with today's."""
 
-import io
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -37,7 +35,8 @@ with sp.workspace(backend=sys.argv[2]) as ws:
 def released(request, root, tmp_path, monkeypatch):
     archive = git(HERE.parents[1], "-c", "safe.directory=*", "archive", request.param, "src", check=False)
     need(archive.returncode == 0, f"a checkout that has commit {request.param}")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tmp_path / "release")
+    (tmp_path / "release").mkdir()
+    subprocess.run(["tar", "-xC", tmp_path / "release"], input=archive.stdout, check=True)
     committed(root)
     source, tasks = tmp_path / "release/src", HERE.parent / "store"
     env = os.environ | {"PYTHONPATH": f"{source}:{tasks}"}

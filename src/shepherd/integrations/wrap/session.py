@@ -183,7 +183,7 @@ class Session:
 
     def say(self, text: str) -> None:
         with self._turn():
-            self._driver.notes.record(Say(text))
+            self._driver.notes.add(Say(text))
             if not (self._open or self._asking):
                 self._commit()
 
