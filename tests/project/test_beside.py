@@ -182,8 +182,8 @@ def test_a_read_only_store_is_read_and_exported(project, tmp_path):
 
 DAMAGE = {
     "edited": "find . -name README -exec sed -i s/hello/jello/ {} +",
-    "edited with its time kept": "for f in $(find . -name README); do cp -p $f $0/t; echo jello >$f; touch -r $0/t $f; done",
-    "deleted": "find . -name README -delete",
+    "edited with its time kept": "for f in $(find . -name README -print); do cp -p $f $0/t; echo jello >$f; touch -r $0/t $f; done",
+    "deleted": "find . -name README -exec rm {} +",
     "added": "find . -name README -execdir touch planted ';'",
 }
 
@@ -191,7 +191,8 @@ DAMAGE = {
 def damage(root, how):
     time.sleep(0.02)  # Past the tick of the clock that stamps files.
     assert any(cache_of(root).rglob("README"))
-    subprocess.run(["bash", "-ec", DAMAGE[how], root.parent], cwd=cache_of(root), check=True)
+    script = DAMAGE[how].replace("find .", r"find . ! -readable -prune -o")  # Overlayfs closes its own work directory.
+    subprocess.run(["bash", "-ec", script, root.parent], cwd=cache_of(root), check=True)
 
 
 @pytest.mark.parametrize("how", DAMAGE)
