@@ -12,7 +12,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from shepherd.store import checkout
+from shepherd.store.files import checkout
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from proofs import sequences

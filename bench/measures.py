@@ -17,8 +17,9 @@ import server
 from harness import Figure, command, edit, figure, git, make_tree, took
 
 import shepherd as sp
-from shepherd.store import checkout, location
+from shepherd.store import location
 from shepherd.store.cache import Cache
+from shepherd.store.files import checkout
 
 Figures = dict[str, Figure]
 FILES = 10_000

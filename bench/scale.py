@@ -81,7 +81,7 @@ def many_rollouts(ws, count):
 
 
 def size(ws):
-    return ws._site.store.db.query("SELECT sum(size) FROM objects")[0][0]
+    return ws._history.store.db.query("SELECT sum(size) FROM objects")[0][0]
 
 
 def shipped(ws, directory, count=30):
@@ -89,7 +89,7 @@ def shipped(ws, directory, count=30):
     start, home, sent = problems(ws)[0].start, 0.0, 0
 
     def fetch(heads, have):
-        shipping.send(ws._site.directory, heads, have, file := io.BytesIO())
+        shipping.send(ws._history.directory, heads, have, file := io.BytesIO())
         return io.BytesIO(file.getvalue())
 
     for _ in range(count):

@@ -16,7 +16,7 @@ from pathlib import Path
 from harness import Figure, edit, figure, make_tree, took
 
 import shepherd as sp
-from shepherd.runtime import background
+from shepherd.sandbox.checkpoint.images import why_no_memory
 
 # The server that docker_baseline.py restarts, and a client that prints the time of its reply.
 _SERVER = "/usr/bin/python3 -m http.server 8000 --bind 127.0.0.1"
@@ -28,7 +28,7 @@ _ASK = (
 
 def _dumped(run: sp.Run) -> None:
     """Wait for the head's image. The server is frozen until then, and the next command waits too."""
-    why = background.why_no_memory(run._site.store, run.head)
+    why = why_no_memory(run._history.store, run.head)
     assert why is None, why
 
 

@@ -19,10 +19,13 @@ import traceback
 from pathlib import Path
 
 import shepherd as sp
-from shepherd.runtime import upkeep
-from shepherd.sandbox import janitor, layers
-from shepherd.store import bundle, checkout, location
+from shepherd.admin import maintenance
+from shepherd.sandbox import janitor
+from shepherd.sandbox.cache import layers
+from shepherd.store import location
+from shepherd.store.bundles import bundle
 from shepherd.store.cache import Cache
+from shepherd.store.files import checkout
 from shepherd.trace import tree
 from shepherd.trace.commit import work_tree
 
@@ -81,7 +84,7 @@ class Worker:
 
     def compare(self, run):
         """What a command sees is what the store has, so no cache was left torn."""
-        found = tree.differences(self.ws._site.store.objects, tree.EMPTY, work_tree(run.head))
+        found = tree.differences(self.ws._history.store.objects, tree.EMPTY, work_tree(run.head))
         expected = {f"{entry.id}  ./{path.decode()}" for path, _, entry in found if entry.kind == tree.FILE}
         result = run.sh("find . -type f -exec sha256sum {} +")
         assert set(result.stdout.splitlines()) == expected or self.project.filler.exists(), result
@@ -124,16 +127,16 @@ class Worker:
         for run in self.ws.runs():
             if run.name.startswith("visitor"):
                 self.drop(run)
-                upkeep.gc(self.ws._site.store)
+                maintenance.gc(self.ws._history.store)
         with self.stage("import"):
-            [row] = bundle.load(self.ws._site.store, self.project.outside / "bundle")
+            [row] = bundle.load(self.ws._history.store, self.project.outside / "bundle")
         self.project.note("has", row.id, row.head)
 
     def gc(self):
         self.step(fork := self.ws.get(self.name).fork(), f"seq {self.random.randrange(9)} 200000 >garbage")
         self.drop(fork)
         with self.stage("gc"):
-            upkeep.gc(self.ws._site.store, self.random.choice([0, None]))
+            maintenance.gc(self.ws._history.store, self.random.choice([0, None]))
 
     def until(self, stage, strike, times):
         """Repeat a stage. The first time measures it, and the later ones begin with `strike(seconds)`."""
@@ -176,7 +179,7 @@ class Project:
             visitor = ws.open(name="visitor")
             for n in range(3):
                 visitor.sh(f"seq 1{n} 150000 >visit{n}")
-            bundle.export(ws._site.store, [visitor._row], self.outside / "bundle")
+            bundle.export(ws._history.store, [visitor._row], self.outside / "bundle")
             visitor.discard()
 
     def note(self, *entry):
@@ -196,7 +199,7 @@ class Project:
         promised = log[: max(n for n, entry in enumerate(log) if entry[0] == "synced")] if power_cut else log
         steps = [entry[1:] for entry in promised if entry[0] == "has" and entry[1] not in dropped]
         with sp.workspace(self.root) as ws:
-            assert not (damage := upkeep.check(ws._site.store, full=True).damage), damage
+            assert not (damage := maintenance.check(ws._history.store, full=True).damage), damage
             lines = {run: set(ws.get(run).trace.ids) for run in {run for run, _ in steps}}
             assert not (lost := [step for step in steps if step[1] not in lines[step[0]]]), f"lost {lost}"
         assert files(self.root) in self.states[self.last("applied")], "the user's directory is torn"
@@ -285,7 +288,7 @@ def full_disks(top, count, stages, rng):
                 stopped[stage] += project.fill(stage, rng.random())
                 project.verify()
                 with sp.workspace(project.root) as ws:
-                    upkeep.gc(ws._site.store, 0)
+                    maintenance.gc(ws._history.store, 0)
     return {"fills": count * len(stages), "stopped the work": stopped}
 
 
@@ -304,7 +307,7 @@ def power_cuts(top, count, stages, rng):
             checkout.remove(Cache.of(location.find(project.root)).directory / "copy")
             project.verify(power_cut=True)
             with sp.workspace(project.root) as ws:
-                known = {oid for (oid,) in ws._site.store.db.query("SELECT id FROM commits")}
+                known = {oid for (oid,) in ws._history.store.db.query("SELECT id FROM commits")}
             lost_steps += any(entry[0] == "has" and entry[2] not in known for entry in project.log())
             finish(start(lambda: (worker := Worker(project, 0)).compare(worker.ws.get("main"))))  # noqa: B023
     return {"cuts": count, "lost their last steps": lost_steps}
@@ -326,10 +329,10 @@ def crowd(top, rounds, _, rng):
         worker.ws.close()
 
     def collect():
-        store = sp.workspace(project.root)._site.store
+        store = sp.workspace(project.root)._history.store
         while not project.last("ended"):
-            project.note("freed", upkeep.gc(store, rng.choice([0, 1 << 20, None])).objects)
-            assert not (damage := upkeep.check(store).damage), damage
+            project.note("freed", maintenance.gc(store, rng.choice([0, 1 << 20, None])).objects)
+            assert not (damage := maintenance.check(store).damage), damage
 
     collector = start(collect)
     try:

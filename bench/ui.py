@@ -36,7 +36,7 @@ def record(root: Path, steps: int) -> None:
     The commits are written straight to the store, as the page cannot tell, and running them would take most of the time.
     """
     with sp.workspace(root) as ws:
-        run, store = ws.open(name="long"), ws._site.store
+        run, store = ws.open(name="long"), ws._history.store
         head, made = run.head, []
         with store.batch() as batch:
             for number in range(steps):

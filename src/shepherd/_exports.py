@@ -1,14 +1,14 @@
 """The public surface. Whatever is listed here keeps working in every later release."""
 
 from shepherd.errors import Conflict, Denied, Diverged, Exhausted, ShepherdError
+from shepherd.history.events import Event
 from shepherd.models import Model
-from shepherd.runtime.calls import ask, effect, start
-from shepherd.runtime.events import Event
-from shepherd.runtime.handlers import handle
-from shepherd.runtime.handles import GitRepo, May, Network, System
 from shepherd.runtime.run import Run
-from shepherd.runtime.task import Task, task
-from shepherd.runtime.workspace import Workspace, workspace
+from shepherd.runtime.tasks.calls import ask, effect
+from shepherd.runtime.tasks.handlers import handle
+from shepherd.runtime.tasks.handles import GitRepo, May, Network, System
+from shepherd.runtime.tasks.task import Task, task
+from shepherd.runtime.workspace import Workspace, start, workspace
 from shepherd.trace.changes import Change
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import (

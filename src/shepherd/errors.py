@@ -8,6 +8,8 @@ from collections.abc import Sequence
 class ShepherdError(Exception):
     """Something went wrong. `cause` says what, and `hint` says what to do next."""
 
+    _recorded_as = ""  # For a class that has moved: the `module:Class` by which stored steps name it.
+
     def __init__(self, cause: str, hint: str = "") -> None:
         super().__init__(cause)
         self.cause = cause
@@ -26,6 +28,24 @@ class Denied(ShepherdError):
 
 class Exhausted(ShepherdError):
     """A task used up its steps, tokens or time."""
+
+
+class Invalid(ShepherdError):
+    """A value does not fit its annotation."""
+
+    _recorded_as = "shepherd.runtime.values:Invalid"
+
+
+class NoSuchStep(ShepherdError, IndexError):
+    """A run has no step of that number."""
+
+    _recorded_as = "shepherd.runtime.line:NoSuchStep"
+
+
+class Unavailable(ShepherdError):
+    """This host cannot set up a sandbox."""
+
+    _recorded_as = "shepherd.sandbox.launcher:Unavailable"
 
 
 class Conflict(ShepherdError):

@@ -9,7 +9,8 @@ from disk import cache_of
 from support import environment, need, python, until
 
 import shepherd as sp
-from shepherd.sandbox import clone, confine, seatbelt
+from shepherd.sandbox import confine
+from shepherd.sandbox.kernel import clone, seatbelt
 
 
 @pytest.fixture
@@ -171,7 +172,8 @@ for module in (os, select, socket, fcntl):
         delattr(module, name)
 import sysconfig; sysconfig.get_config_vars()
 sys.platform = "darwin"
-for name in "cli.main runtime.nursery runtime.checkup sandbox.copy sandbox.tender sandbox.proxy".split():
+sandbox = [f"sandbox.{name}" for name in ("copy.backend", "keeper.copy_keeper", "net.proxy")]
+for name in ["cli.main", "runtime.body.process.nursery", "admin.doctor", *sandbox]:
     importlib.import_module(f"shepherd.{name}")
 print(sys.modules["shepherd.sandbox.confine"].MAC)
 """

@@ -11,8 +11,8 @@ from conftest import BACKEND
 
 import shepherd as sp
 from shepherd.cli.main import main
-from shepherd.store import bundle
-from shepherd.store.store import RunRow
+from shepherd.store.bundles import bundle
+from shepherd.store.runs import RunRecord
 from shepherd.testing import Scripted, call
 from shepherd.trace import tree
 from shepherd.trace.commit import data
@@ -40,11 +40,11 @@ def file(tmp_path):
 
 
 def export(run, file, *have):
-    return bundle.export(run._site.store, [run._row], file, [commit.id for commit in have])
+    return bundle.export(run._history.store, [run._row], file, [commit.id for commit in have])
 
 
 def load(ws, file, **options):
-    return ws.get(bundle.load(ws._site.store, file, **options)[0].id)
+    return ws.get(bundle.load(ws._history.store, file, **options)[0].id)
 
 
 def test_a_run_moves_whole_and_goes_on_in_the_other_store(ws, other, file):
@@ -101,7 +101,7 @@ def test_a_strangers_code_is_never_imported(ws, other, file, tmp_path):
     (tmp_path / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     run = ws.run(greet.options(model=Scripted(SCRIPT)), ws.repo()).fork(2)
     spec = run.trace[0].effect.task | {"import": "__main__:f", "file": str(tmp_path / "theirs.py"), "body": True}
-    ws._site.store.update_run(run.id, task=spec)
+    ws._history.store.update_info(run.id, lambda info: info._replace(task=spec))
     export(run, file)
     moved = load(other, file, trust=True)
     for attempt in (moved.resume, moved.fork().resume, moved.replay):
@@ -136,7 +136,7 @@ def test_a_strangers_processes_start_only_with_trust(ws, other, file):
 def test_a_strangers_wrapped_agent_needs_trust(ws, other, file):
     record = data(ws.open().head)
     record["effect"]["agent"] = ["/home/me/private/tool"]
-    with ws._site.store.batch() as batch:
+    with ws._history.store.batch() as batch:
         forge(ws, file, record, batch, Links(trees=[record["state"]["tree"]]))
     with pytest.raises(sp.ShepherdError, match="running the agent '/home/me/private/tool'"):
         load(other, file).sh("true")
@@ -191,9 +191,9 @@ def doubling(batch, times, names):
 def forge(ws, file, record, batch, links):
     """A bundle whose hashes are all right, of one commit that no Shepherd would write."""
     head = batch.put(encode_record(record, links))
-    manifest = json.dumps({"runs": [RunRow("abc", "forged", head, "open", {})._asdict()], "needs": []}).encode()
+    manifest = json.dumps({"runs": [RunRecord("abc", "forged", head, "open", {})._asdict()], "needs": []}).encode()
     objects = [batch.get(oid) for oid in batch._rows]
-    objects += [ws._site.store.objects.get(oid.hex()) for (oid,) in ws._site.store.db.query("SELECT id FROM objects")]
+    objects += [ws._history.store.objects.get(oid.hex()) for (oid,) in ws._history.store.db.query("SELECT id FROM objects")]
     file.write_bytes(packed([(b"M", manifest), *((b"O", one) for one in objects), (b"E", b"")]))
 
 
@@ -217,7 +217,7 @@ TREES = {
 @pytest.mark.parametrize("cause", TREES)
 def test_an_impossible_tree_is_refused(ws, other, file, cause):
     record = data(ws.open().head)
-    with ws._site.store.batch() as batch:
+    with ws._history.store.batch() as batch:
         top = TREES[cause](batch)
         forge(ws, file, record | {"state": {"tree": top}}, batch, Links(trees=[top]))
     with pytest.raises(sp.ShepherdError, match=cause):
@@ -241,7 +241,7 @@ def test_an_impossible_tree_is_refused(ws, other, file, cause):
 )
 def test_an_impossible_commit_is_refused(ws, other, file, effect, more, cause):
     record = data(ws.open().head)
-    with ws._site.store.batch() as batch:
+    with ws._history.store.batch() as batch:
         forge(ws, file, record | {"effect": record["effect"] | effect} | more, batch, Links(trees=[record["state"]["tree"]]))
     if cause is None:
         assert load(other, file).read("README") == b"hello\n"
@@ -263,7 +263,7 @@ def test_a_damaged_file_is_refused_and_leaves_nothing(ws, other, file):
         with pytest.raises(sp.ShepherdError):
             load(other, file)
     assert other.runs() == []
-    assert other._site.store.db.query("SELECT count(*) FROM objects") == [(0,)]
+    assert other._history.store.db.query("SELECT count(*) FROM objects") == [(0,)]
 
 
 def places(value):
@@ -276,11 +276,11 @@ def test_a_forged_commit_is_refused_or_can_be_read(ws, other, file):
     """One value at a time is replaced, and the hashes are made right again."""
     run, noise, refused = ws.run(greet.options(model=Scripted(SCRIPT)), ws.repo()), random.Random(2), 0
     for _ in range(200):
-        whole = json.loads(ws._site.store.objects.get(noise.choice(list(run.trace)).id))
+        whole = json.loads(ws._history.store.objects.get(noise.choice(list(run.trace)).id))
         holder, key = noise.choice(list(places(whole["value"])))
         holder[key] = noise.choice([None, -1, 1e300, "", "x", "0" * 64, [], [[]], {}, {"blob": 1}, True])
         links = Links(**{kind: ids for kind, ids in whole.items() if kind != "value"})
-        with ws._site.store.batch() as batch:
+        with ws._history.store.batch() as batch:
             forge(ws, file, whole["value"], batch, links)
         try:
             moved = load(other, file)

@@ -64,7 +64,7 @@ def test_runs_and_commits_in_a_result_come_home(ws, far):
     start = ws.prepare(roll.options(model=Dice()), ws.repo())
     got = far.submit(job, start).result()
     assert got == {"fork": ws.get("made"), "commit": ws.get("made").head, "same": start}
-    assert (start.status, got["fork"].status, got["fork"]._row.info["from"]["run"]) == ("paused", "finished", start.id)
+    assert (start.status, got["fork"].status, got["fork"]._record.info.source.run) == ("paused", "finished", start.id)
     assert got["fork"].fork(0).resume().wait().status == "finished"
 
 

@@ -12,8 +12,8 @@ import support
 from disk import bash, committed, git, listing, ok, paths
 
 import shepherd as sp
-from shepherd.runtime import scope
-from shepherd.store import swap
+from shepherd.history import diffs
+from shepherd.store.worktree import swap
 
 TEN = "".join(f"{n}\n" for n in range(1, 11))
 WIDE = "echo new >>README; rm -r src; mkdir -p lib/in; echo f >lib/in/f; ln -s README link; chmod 700 keep; echo 2 >keep/a"
@@ -179,7 +179,7 @@ def test_ignored_files_are_left_out_counted_and_taken_on_request(ws, root):
     run = ws.open()
     ok(run, "mkdir build cache only; echo '*' >cache/.gitignore; touch build/a only/x.log; echo 2 | tee *.log keep.log")
     assert paths(run.changes()) == ["keep.log", "tracked.log"] and "old.log" not in run.diff()
-    assert scope.left_out(ws._site.store, run.trace[0], run.head) == 4 and "old.log" in run.diff(all=True)
+    assert diffs.left_out(ws._history.store, run.trace[0], run.head) == 4 and "old.log" in run.diff(all=True)
     assert paths(run.apply()) == ["keep.log", "tracked.log"]
     assert paths(run.apply(all=True)) == ["build/a", "cache/.gitignore", "old.log", "only/x.log"]
     assert run.apply() == []

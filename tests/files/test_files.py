@@ -66,13 +66,13 @@ def test_odd_files_made_by_a_step_are_kept(ws, root, sealed):
 
 
 def test_odd_files_are_kept_through_a_bundle(ws, root, tmp_path):
-    from shepherd.store import bundle
+    from shepherd.store.bundles import bundle
 
     run = ws.open(name="odd")
     ok(run, ODD)
-    bundle.export(ws._site.store, [run._row], tmp_path / "bundle")
+    bundle.export(ws._history.store, [run._row], tmp_path / "bundle")
     with sp.workspace(root, store=tmp_path / "other", backend=ws.backend) as other:
-        bundle.load(other._site.store, tmp_path / "bundle")
+        bundle.load(other._history.store, tmp_path / "bundle")
         assert seen(other.get("odd").fork(), times=True) == seen(run, times=True)
 
 

@@ -4,8 +4,9 @@ import pytest
 from disk import bash, listing, ok, python, seen
 
 import shepherd as sp
-from shepherd.runtime import upkeep
-from shepherd.store import bundle, scan
+from shepherd.admin import maintenance
+from shepherd.store.bundles import bundle
+from shepherd.store.files import scan
 from shepherd.store.store import Store
 
 
@@ -30,7 +31,7 @@ def test_a_step_past_a_limit_is_dropped(ws, root, monkeypatch, command, says):
         run.sh(command)
     assert len(str(caught.value)) < 250 and len(run.trace) == 1 and seen(run) == listing(root)
     ws.close()
-    assert upkeep.gc(ws._site.store, 0).caches < 100_000
+    assert maintenance.gc(ws._history.store, 0).caches < 100_000
 
 
 def test_a_snapshot_past_a_limit_is_refused(ws, root):
@@ -51,6 +52,6 @@ def test_a_deep_tree_within_the_limit_works_throughout(ws, root):
 def test_the_deepest_tree_that_a_run_takes_goes_through_a_bundle(ws, root, tmp_path):
     bash(root, nested(200))
     run = ws.open()
-    bundle.export(ws._site.store, [run._row], tmp_path / "bundle")
+    bundle.export(ws._history.store, [run._row], tmp_path / "bundle")
     [row] = bundle.load(Store(tmp_path / "other"), tmp_path / "bundle")
     assert row.head == run.head.id

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from disk import bash, listing, recorded, seen
 
-from shepherd.sandbox import layers
+from shepherd.sandbox.cache import layers
 
 SEEDS = int(os.environ.get("SHEPHERD_TEST_ROUNDS", 4))
 OPERATIONS = [

@@ -77,7 +77,7 @@ class Front:
 def front(ws, monkeypatch):
     monkeypatch.delenv("ANTHROPIC_AUTH_TOKEN", raising=False)
     with providers.serve(lambda _: ["Looking.", call("bash", command="pwd")], monkeypatch) as server:
-        made = Front(ws._site.store, server)
+        made = Front(ws._history.store, server)
         yield made
         made.listener.detach()
         made.gateway.close()

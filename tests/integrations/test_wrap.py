@@ -60,7 +60,7 @@ def paths(commit):
 
 def stored(ws):
     """The bytes of every object in the store."""
-    store = ws._site.store
+    store = ws._history.store
     return (
         store.objects.get(oid if isinstance(oid, str) else oid.hex()) for (oid,) in store.db.query("SELECT id FROM objects")
     )

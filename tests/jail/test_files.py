@@ -212,7 +212,7 @@ def test_even_roots_commands_cannot_read_the_shadow_file(ws):
 
 
 def test_a_shown_directory_is_read_only_and_its_sockets_and_store_are_closed(root, tmp_path, monkeypatch):
-    from shepherd.sandbox import landlock
+    from shepherd.sandbox.kernel import landlock
 
     need(sys.platform != "linux" or "unix sockets" in landlock.covers(), "Landlock for Unix sockets")
     (shown := tmp_path / "shown").mkdir()

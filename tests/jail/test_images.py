@@ -11,7 +11,7 @@ from support import need
 
 import shepherd as sp
 from shepherd import GitRepo, May, ReadWrite, System, task
-from shepherd.sandbox import unpack
+from shepherd.sandbox.rootfs import unpack
 from shepherd.store.store import Store
 from shepherd.trace import tree
 

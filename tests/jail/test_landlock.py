@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import need
 
-from shepherd.sandbox import landlock
+from shepherd.sandbox.kernel import landlock
 
 
 def confined(work, *paths, **more):

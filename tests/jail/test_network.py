@@ -14,7 +14,7 @@ from support import need
 from wheels import WHEEL, wheel
 
 from shepherd import GitRepo, Network, task
-from shepherd.sandbox import addresses, proxy
+from shepherd.sandbox.net import addresses, proxy
 from shepherd.trace.effects import Start
 from shepherd.trace.grants import Policy
 

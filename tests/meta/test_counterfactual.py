@@ -144,7 +144,7 @@ def test_budgets_count_replayed_steps_as_a_rerun_would(ws):
 
 
 def test_an_edit_of_one_of_several_concurrent_stages_waits_for_nothing(ws, monkeypatch):
-    monkeypatch.setattr("shepherd.runtime.record.PATIENCE", 10_000)
+    monkeypatch.setattr("shepherd.runtime.replay.playback.PATIENCE", 10_000)
 
     @task(instruction="one")
     async def one(text: str) -> str:

@@ -10,7 +10,7 @@ import strict
 from support import python
 
 import shepherd as sp
-from shepherd.models import messages, reuse
+from shepherd.models import messages, usage
 from shepherd.testing import call
 
 LONG = "Background that every request repeats. " * 150
@@ -68,7 +68,7 @@ def test_the_simulation_misses_when_only_the_last_block_is_marked(ws, monkeypatc
     with providers.serve(script(1, 25), monkeypatch, strict.Strict):
         run = ws.run(job.options(model="anthropic:scripted"), ws.repo(), LONG)
     assert run.trace[3].usage.cached_tokens > 1024 and run.head.usage.cached_tokens == 0
-    assert "the prefix is the same" in reuse.of_call(run.head).why
+    assert "the prefix is the same" in usage.of_call(run.head).why
 
 
 @pytest.mark.parametrize(
@@ -185,5 +185,5 @@ def test_a_miss_says_where_the_prefix_first_differed(ws, monkeypatch):
 
     with providers.serve([call("read", path="README"), "Done."], monkeypatch, strict.Strict), sp.handle(sp.ModelCall, stamp):
         run = ws.run(job.options(model="anthropic:scripted"), ws.repo(), LONG)
-    assert reuse.of_call(run.head).why.endswith("step 1's at the system prompt, character 12 ('1.', then '3.')")
-    assert reuse.of_call(run.trace[2]) is None
+    assert usage.of_call(run.head).why.endswith("step 1's at the system prompt, character 12 ('1.', then '3.')")
+    assert usage.of_call(run.trace[2]) is None

@@ -11,7 +11,7 @@ from support import environment, need
 
 import shepherd as sp
 from shepherd import models
-from shepherd.runtime import tools
+from shepherd.runtime.agent import tools
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -4,7 +4,7 @@ import pytest
 from support import python
 
 import shepherd as sp
-from shepherd.runtime import compaction
+from shepherd.runtime.agent import compaction
 from shepherd.testing import Scripted, call
 
 

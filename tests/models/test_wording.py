@@ -8,7 +8,7 @@ import pytest
 from support import python
 
 import shepherd as sp
-from shepherd.runtime import compaction, tools, transcript
+from shepherd.runtime.agent import compaction, tools, transcript
 from shepherd.testing import Scripted, call
 
 

@@ -13,8 +13,8 @@ from servers import ask
 from support import need, python, until
 
 import shepherd as sp
-from shepherd.runtime import background
-from shepherd.sandbox import images, processes
+from shepherd.sandbox.checkpoint import images, processes
+from shepherd.sandbox.checkpoint.images import why_no_memory
 from shepherd.trace.commit import state
 
 pytestmark = pytest.mark.namespaces
@@ -126,8 +126,8 @@ def test_a_veto_takes_a_server_back(ws):
 
 
 def image_of(ws, commit):
-    store = ws._site.store
-    assert background.why_no_memory(store, commit) is None
+    store = ws._history.store
+    assert why_no_memory(store, commit) is None
     [path] = store.cache.directory.glob(f"*/images/{processes.image(store.objects, state(commit).processes)}")
     return path
 
@@ -145,7 +145,7 @@ def test_images_share_pages_and_each_stands_alone(ws):
     assert ask(run.fork()) == "4 4"
     fork = run.fork(at=-2)
     assert (ask(fork), fork.restored.processes) == ("1 3", "restarted")
-    assert "no longer in the cache" in fork._row.info["restored"]["why"]
+    assert "no longer in the cache" in fork._record.info.restored.why
 
 
 def test_old_images_make_room_for_new_ones(ws, monkeypatch):
@@ -153,7 +153,7 @@ def test_old_images_make_room_for_new_ones(ws, monkeypatch):
     monkeypatch.setattr(images, "_TRIM_EVERY", 0)
     run = ws.open()
     commits = [run.sh("sleep 600 &").commit for _ in range(4)]
-    assert "no longer" in background.why_no_memory(ws._site.store, commits[0])
+    assert "no longer" in why_no_memory(ws._history.store, commits[0])
     assert run.fork().restored.processes == "memory"
 
 
@@ -182,7 +182,7 @@ def test_a_damaged_image_means_a_restart(ws, time_kept, why):
         os.utime(file, (before.st_atime, before.st_mtime + (-1 if time_kept else 9)))
     fork = run.fork()
     assert (ask(fork), fork.restored.processes) == ("1 1", "restarted")
-    assert fork._row.info["restored"]["why"].startswith(why)
+    assert fork._record.info.restored.why.startswith(why)
 
 
 @sp.task

@@ -20,7 +20,7 @@ def no_criu(monkeypatch):
 
 
 def why(run):
-    return run._row.info["restored"]["why"]
+    return run._record.info.restored.why
 
 
 def wait_for(run, path):
@@ -51,7 +51,7 @@ def test_the_record_holds_nothing_that_was_passed_in(ws, monkeypatch):
     monkeypatch.delenv("SHEPHERD_ENV")
     run.sh("true")
     for commit in run.trace[1:]:
-        record = ws._site.store.objects.get(state(commit).processes)
+        record = ws._history.store.objects.get(state(commit).processes)
         assert b"recorded" in record
         assert b"first-secret" not in record
 

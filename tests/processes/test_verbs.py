@@ -17,7 +17,7 @@ from support import environment, until
 
 import shepherd as sp
 from shepherd.cli.main import main
-from shepherd.runtime import background
+from shepherd.history.reports import process_count
 
 ACCEPT = 'import socket; c = socket.create_server(("127.0.0.1", 9000)).accept()[0]; c.recv(99); c.send(b"hello")'
 
@@ -47,7 +47,7 @@ def test_the_last_output_of_a_process_outlives_it(ws):
     run = ws.open()
     run.sh("mkfifo go; sh -c 'read x <go; yes | head -c 300000; echo last words' &")
     run.sh("echo >go")
-    until(lambda: run.sh("true") and not background.count(ws._site.store, run.head))
+    until(lambda: run.sh("true") and not process_count(ws._history.store, run.head))
     run.sh("true")
     run.close()
     [log] = run.logs()

@@ -114,7 +114,7 @@ def test_a_fork_of_a_discarded_run_applies_only_the_difference(ws, root):
     ok(fork, "echo two >README")
     assert paths(fork.apply()) == ["README"] and (root / "README").read_text() == "two\n"
     fork.discard()
-    assert not [name for name, _, _ in ws._site.store.roots() if name.startswith("applied")]
+    assert not [name for name, _, _ in ws._history.store.roots() if name.startswith("applied")]
 
 
 @pytest.mark.namespaces
@@ -149,7 +149,7 @@ def test_the_next_command_frees_what_a_killed_snapshot_left(root):
     assert not shepherd(root, "ls") and not any(root.glob(".shepherd/objects/new-*"))
 
 
-@pytest.mark.parametrize("held", ["run.sh('true')", "ws._site.store.db.query('BEGIN IMMEDIATE')"])
+@pytest.mark.parametrize("held", ["run.sh('true')", "ws._history.store.db.query('BEGIN IMMEDIATE')"])
 def test_a_stopped_process_is_named(project, held, capfd):
     need(sys.platform == "linux", "Linux")
     code = f"import shepherd as sp; ws = sp.workspace(backend='{BACKEND}'); run = ws.get('one'); {held}; input('held\\n')"
@@ -182,7 +182,8 @@ def test_a_read_only_store_is_read_and_exported(project, tmp_path):
 
 DAMAGE = {
     "edited": "find . -name README -exec sed -i s/hello/jello/ {} +",
-    "edited with its time kept": "for f in $(find . -name README -print); do cp -p $f $0/t; echo jello >$f; touch -r $0/t $f; done",
+    "edited with its time kept": """for f in $(find . -name README -print)
+        do cp -p $f $0/t; echo jello >$f; touch -r $0/t $f; done""",
     "deleted": "find . -name README -exec rm {} +",
     "added": "find . -name README -execdir touch planted ';'",
 }

@@ -15,9 +15,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 import shepherd as sp
-from shepherd.sandbox import janitor, layers, overlay
+from shepherd.sandbox import janitor
+from shepherd.sandbox.cache import layers
+from shepherd.store.files.scan import OPAQUE_XATTR
 from shepherd.store.locks import Lock
-from shepherd.store.scan import OPAQUE_XATTR
 from shepherd.testing import Scripted, call
 from shepherd.trace import changes, tree
 from shepherd.trace.commit import state
@@ -114,7 +115,7 @@ class Pair:
 
     def __init__(self, ws, model):
         self.ws, self.model, self.counts = ws, model, Counter()
-        self.source, self.cache = ws._site.store.objects, ws._site.backend.layers.directory
+        self.source, self.cache = ws._history.store.objects, ws._session.backend.layers.directory
         self.pushes, self.replies = [], []
 
     def reply(self, request):
@@ -134,7 +135,7 @@ class Pair:
         self.random = chance = random.Random(seed)
         self.log, self.runs, self.commits = [], [], {}
         try:
-            with patch.multiple(overlay, SEAL_AT=chance.choice([1, 1, 4, 40]), MOVE_AT_MOST=chance.choice([2, 24])):
+            with patch.multiple(backend, SEAL_AT=chance.choice([1, 1, 4, 40]), MOVE_AT_MOST=chance.choice([2, 24])):
                 self._nested() if seed % 10 == 9 else self._history(with_agent=seed % 10 > 5)
                 for run in self.runs:
                     run.discard()
@@ -178,7 +179,7 @@ class Pair:
         for run in self.runs:
             ids = (trace := run.trace).ids[: len(trace)]
             for oid in (oid for oid in ids if oid not in self.commits):
-                new.append(f"{len(self.commits)} {self._commit(self.ws._site.store.commit(oid))}")
+                new.append(f"{len(self.commits)} {self._commit(self.ws._history.store.commit(oid))}")
                 self.commits[oid] = len(self.commits)
             traces.append(joined(self.commits[oid] for oid in ids))
         return " | ".join(traces + new)

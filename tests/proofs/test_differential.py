@@ -8,8 +8,8 @@ import pytest
 from proofs import sequences
 from support import need
 
-from shepherd.runtime.driver import Driver
-from shepherd.sandbox.layers import Layers
+from shepherd.runtime.engine.driver import Driver
+from shepherd.sandbox.cache.layers import Layers
 
 pytestmark = [pytest.mark.slow, pytest.mark.namespaces, pytest.mark.timeout(600)]
 SEEDS = range(100)

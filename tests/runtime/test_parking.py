@@ -11,7 +11,7 @@ from support import need, python
 
 import shepherd as sp
 from shepherd import GitRepo, task
-from shepherd.store import checkout
+from shepherd.store.files import checkout
 
 
 @task

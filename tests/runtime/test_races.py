@@ -29,7 +29,7 @@ def test_a_note_is_read_though_a_pause_is_waiting_for_the_model(ws):
     until(lambda: model.calls)
     with ThreadPoolExecutor() as pool:
         pool.submit(run.pause)
-        until(lambda: run._site.local(run.id).execution.paused)
+        until(lambda: run._dispatcher.local(run.id).execution.paused)
         run.say("mind the gap")
         answer.set()
     assert run.status == "paused" and run.resume().wait().result == "mind the gap"
@@ -56,14 +56,14 @@ os._exit(0)
 def test_resuming_a_run_as_it_ends_leaves_it_finished(ws, monkeypatch):
     answer = threading.Event()
     run = ws.start(chat.options(model=Scripted([lambda _: answer.wait() and "done"])), ws.repo())
-    driver = run._site.local(run.id)
+    driver = run._dispatcher.local(run.id)
     write = driver._set
 
-    def late(status, **info):
+    def late(status, change=None):
         if status == "running":
             answer.set()
             run.wait(0.3)
-        write(status, **info)
+        write(status, change)
 
     monkeypatch.setattr(driver, "_set", late)
     assert run.resume().wait().status == "finished"
@@ -74,7 +74,7 @@ def test_stop_ends_a_command_by_hand(ws):
     with ThreadPoolExecutor() as pool:
         stuck = pool.submit(run.sh, "touch x; sleep 1000")
         until(lambda: list(run.events()))
-        until(lambda: run._site.local(run.id).recorder.staging)
+        until(lambda: run._dispatcher.local(run.id).recorder.staging)
         run.stop()
         with pytest.raises(sp.ShepherdError, match="stopped during"):
             stuck.result()

@@ -14,8 +14,8 @@ import support
 from disk import cache_of, listing, ok, seen
 
 import shepherd as sp
+from shepherd.admin import maintenance
 from shepherd.cli.main import main
-from shepherd.runtime import upkeep
 from shepherd.store.store import Store
 from shepherd.testing import Scripted, call
 from shepherd.trace.objects import object_id
@@ -41,12 +41,12 @@ def flipped(data, rng):
 
 
 def remove(ws, content):
-    ws._site.store.db.query("DELETE FROM objects WHERE id=?", bytes.fromhex(oid := object_id(content)))
+    ws._history.store.db.query("DELETE FROM objects WHERE id=?", bytes.fromhex(oid := object_id(content)))
     return oid
 
 
 def test_a_flipped_bit_in_any_object_is_named(ws, run):
-    store, rng, kinds = ws._site.store, random.Random(1), set()
+    store, rng, kinds = ws._history.store, random.Random(1), set()
     for key, data, chunks in store.db.query("SELECT id, data, chunks FROM objects WHERE size"):
         kinds.add(column := "data" if data else "chunks" if chunks else None)
 
@@ -58,11 +58,11 @@ def test_a_flipped_bit_in_any_object_is_named(ws, run):
                     file.write(content)
 
         put(flipped(good := data or chunks or store.objects.get(key.hex()), rng))
-        assert key.hex() in [damage.object for damage in upkeep.check(store, full=True).damage]
+        assert key.hex() in [damage.object for damage in maintenance.check(store, full=True).damage]
         with pytest.raises(sp.ShepherdError, match="damaged"):
             store.objects.get(key.hex())
         put(good)
-    assert len(kinds) == 3 and upkeep.check(store, full=True).damage == []
+    assert len(kinds) == 3 and maintenance.check(store, full=True).damage == []
 
 
 def test_a_flipped_bit_anywhere_in_the_index_gives_no_traceback(ws, run, root, tmp_path):
@@ -74,7 +74,7 @@ def test_a_flipped_bit_anywhere_in_the_index_gives_no_traceback(ws, run, root, t
         (store / "index.db").write_bytes(good[:at] + flipped(good[at : at + 1], rng) + good[at + 1 :])
         try:
             with sp.workspace(root, store=store) as damaged:
-                codes.add(bool(upkeep.check(damaged._site.store, full=True).damage))
+                codes.add(bool(maintenance.check(damaged._history.store, full=True).damage))
         except sp.ShepherdError as error:
             assert error.hint
     assert True in codes
@@ -114,7 +114,7 @@ def test_check_says_what_is_affected_and_repair_mends_it(ws, run, root, capfd):
     code, said = check("--repair")
     assert code == 1 and "No good copy" in said
     run.discard()
-    upkeep.gc(ws._site.store)
+    maintenance.gc(ws._history.store)
     assert check("--full")[0] == 0
 
 
@@ -122,24 +122,24 @@ def test_repair_takes_a_last_copy_from_the_cache_and_then_rebuilds_that(ws, run,
     remove(ws, b"2\n")
     for cached in cache_of(root).glob("**/README"):
         cached.write_text("rotten")
-    assert upkeep.repair(ws._site.store, root)[1].damage == []
+    assert maintenance.repair(ws._history.store, root)[1].damage == []
     assert ok(run.fork(), "cat a README") == "2\nhello\n"
 
 
 def test_a_commit_that_the_index_lost_is_entered_again(ws, run, root):
-    store = ws._site.store
+    store = ws._history.store
     store.db.query("DELETE FROM commits WHERE step=2")
-    assert "index is wrong" in upkeep.check(store).damage[0].what
-    assert upkeep.repair(store, root)[0] == 1 and len(store.ancestry(run.head.id)) == len(run.trace)
+    assert "index is wrong" in maintenance.check(store).damage[0].what
+    assert maintenance.repair(store, root)[0] == 1 and len(store.ancestry(run.head.id)) == len(run.trace)
 
 
 def test_gc_frees_nothing_while_it_cannot_tell_what_is_needed(ws, run):
-    store = ws._site.store
+    store = ws._history.store
     remove(ws, store.objects.get(run.trace[3].id))
-    count = upkeep.check(store).objects
+    count = maintenance.check(store).objects
     with pytest.raises(sp.ShepherdError, match="damaged"):
-        upkeep.gc(store)
-    assert upkeep.check(store).objects == count
+        maintenance.gc(store)
+    assert maintenance.check(store).objects == count
 
 
 @pytest.mark.parametrize("content", [None, b"", b"not a database" * 999])
@@ -227,7 +227,7 @@ def test_any_text_is_a_ref_or_a_clear_error(ws, run):
     parts += ["\ud800", "%", "'", "../", "é", "+", "_", "A", "f" * 64, "x" * 300, ""]
     for _ in range(600):
         ref = "".join(rng.choices(parts, k=rng.randint(1, 4)))
-        for act in (ws.commit, lambda ref: ws.get(ref).head, lambda ref: run._leaving_for(ref)):
+        for act in (ws.commit, lambda ref: ws.get(ref).head, lambda ref: run._target(ref)):
             try:
                 assert act(ref).id in known
                 found += 1

@@ -11,7 +11,7 @@ import pytest
 from disk import listing, ok, recorded, seen
 
 import shepherd as sp
-from shepherd.runtime import upkeep
+from shepherd.admin import maintenance
 from shepherd.store.database import FORMAT
 from shepherd.testing import Scripted
 from shepherd.trace import codec
@@ -35,7 +35,10 @@ def test_it_opens(stored):
         "fix": "finished", "release": "finished", "hinted": "paused", "hand": "open",
         "measure": "finished", "guarded": "open",
     }  # fmt: skip
-    assert upkeep.check(stored._site.store, full=True).damage == [] and upkeep.gc(stored._site.store).objects == 0
+    assert (
+        maintenance.check(stored._history.store, full=True).damage == []
+        and maintenance.gc(stored._history.store).objects == 0
+    )
     assert all(str(commit.effect) and commit.outcome for run in stored.runs() for commit in run.trace)
     assert stored.commit("fix@6").outcome.stdout_bytes == b"x = 2\n\xff" and "+x = 2" in stored.get("fix").diff()
     stored.get("fix").unapply()
@@ -53,14 +56,14 @@ def test_it_forks(stored):
 def test_it_keeps_handlers_verdicts_processes_and_intents(stored):
     run = stored.get("guarded")
     assert (asked(run.trace[1]).command, run.trace[1].effect.command) == ("echo asked", "echo rewritten")
-    assert run.trace[2].outcome.denied and len(stored._site.store.intents(run.id)) == 1
+    assert run.trace[2].outcome.denied and len(stored._history.store.intents(run.id)) == 1
     ok(fork := run.fork(), "true")
     assert fork.restored.processes == "restarted" and [one.argv for one in fork.processes()] == [["sleep", "999"]]
 
 
 def test_it_has_every_kind_of_step(stored):
     commits = [commit for run in stored.runs() for commit in run.trace]
-    commits += map(stored.commit, stored._site.store.shelved(stored.get("hand").id))
+    commits += map(stored.commit, stored._history.store.shelved(stored.get("hand").id))
     assert set(map(kind, commits)) == codec.EFFECTS.keys()
     assert {commit.outcome.kind for commit in commits} == codec.OUTCOMES.keys()
 
@@ -90,7 +93,7 @@ def test_the_page_names_every_field_and_column(ws):
     for title, kinds in (("Effect", codec.EFFECTS), ("Outcome", codec.OUTCOMES)):
         assert table(title) == {name: {field.name for field in fields(one)} for name, one in kinds.items()}
     assert tuple(table("In `origin`")) == Origin._fields and table("Key")["state"] == set(State._fields)
-    query = ws._site.store.db.query
+    query = ws._history.store.db.query
     names = [name for (name,) in query("SELECT name FROM sqlite_schema WHERE type='table' AND name NOT LIKE 'sqlite%'")]
     columns = {name: {row[1] for row in query(f"PRAGMA table_info({name})")} for name in names}
     assert columns == table("Table") | {"objects": {"id", "size", "data", "chunks"}}

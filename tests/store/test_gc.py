@@ -12,9 +12,9 @@ import support
 from disk import cache_of, listing, ok, python, recorded, seen
 
 import shepherd as sp
+from shepherd.admin import maintenance
 from shepherd.cli.main import main
-from shepherd.runtime import upkeep
-from shepherd.sandbox import trim
+from shepherd.sandbox.cache import trim
 from shepherd.store import locks, sweep
 from shepherd.store.locks import Lock
 from shepherd.testing import Scripted
@@ -26,8 +26,8 @@ BULK = "mkdir -p bulk; for i in {1..50}; do echo $RANDOM >bulk/$i; done"
 
 
 def gc(ws, cache_size=None):
-    done = upkeep.gc(ws._site.store, cache_size)
-    found = upkeep.check(ws._site.store, full=True)
+    done = maintenance.gc(ws._history.store, cache_size)
+    found = maintenance.check(ws._history.store, full=True)
     assert found.damage == [] and found.unneeded == 0
     return done
 
@@ -41,7 +41,7 @@ def test_a_discarded_run_is_freed_and_its_fork_keeps_what_they_share(ws):
     ws.close()
     gc(ws)
     run.discard()
-    assert upkeep.check(ws._site.store).unneeded > 5
+    assert maintenance.check(ws._history.store).unneeded > 5
     assert gc(ws).freed > 3e6 and gc(ws).objects == 0
     assert ok(fork, "tail -1 shared; ls") == "300000\nREADME\nshared\nsrc\n"
     with pytest.raises(sp.ShepherdError, match="no run or commit"):
@@ -58,7 +58,7 @@ def test_reverts_applies_merges_and_intents_are_kept(ws, root):
     run.apply()
     left = run.write("left", "behind")
     run.revert(left.step - 1)
-    with (store := ws._site.store).batch() as batch:
+    with (store := ws._history.store).batch() as batch:
         intent = batch.put(encode_record({}, Links(blobs=[blob := batch.put(b"unfinished")])))
         with batch.publish():
             store.add_intent(run.id, "1", intent)
@@ -71,7 +71,7 @@ def test_reverts_applies_merges_and_intents_are_kept(ws, root):
 def test_a_file_with_the_bytes_of_a_tree_does_not_hide_that_tree(ws):
     run = ws.open()
     first = run.write("src/only-here", "1")
-    run.write("copy", ws._site.store.objects.get(work_tree(first)))
+    run.write("copy", ws._history.store.objects.get(work_tree(first)))
     gc(ws)
     assert ws.commit(first.id).read("src/only-here") == b"1"
 
@@ -104,9 +104,9 @@ def test_what_a_killed_process_or_an_earlier_boot_left_is_freed(ws, root):
     support.python(code, root)
     (cache_of(root) / "overlay-earlier/layers/a").mkdir(parents=True)
     (root / ".shepherd/objects/new-1234").write_text("torn")
-    support.until(lambda: upkeep.check(ws._site.store).stray == 3)
+    support.until(lambda: maintenance.check(ws._history.store).stray == 3)
     gc(ws)
-    assert upkeep.check(ws._site.store).stray == 0
+    assert maintenance.check(ws._history.store).stray == 0
     assert ok(ws.runs()[0], "tail -1 f") == "99999\n"
 
 
@@ -135,7 +135,7 @@ def test_an_object_that_a_step_found_in_the_store_is_not_freed_under_it(ws, monk
     def save(self, sink, real=Conversation.save):
         real(self, sink)
         if not collectors:
-            collectors.append(threading.Thread(target=upkeep.gc, args=[sp.workspace(ws.root)._site.store]))
+            collectors.append(threading.Thread(target=maintenance.gc, args=[sp.workspace(ws.root)._history.store]))
             collectors[0].start()
             collectors[0].join(0.5)
 
@@ -144,7 +144,7 @@ def test_an_object_that_a_step_found_in_the_store_is_not_freed_under_it(ws, monk
     monkeypatch.setattr(Conversation, "save", save)
     run = ws.run(greet, ws.repo())
     collectors[0].join()
-    assert run.result == "done" and upkeep.check(ws._site.store).damage == []
+    assert run.result == "done" and maintenance.check(ws._history.store).damage == []
 
 
 def test_a_commit_that_was_freed_cannot_become_a_head(ws):
@@ -154,7 +154,7 @@ def test_a_commit_that_was_freed_cannot_become_a_head(ws):
     fork.discard()
     gc(ws)
     with pytest.raises(sp.ShepherdError, match="no longer in the store"):
-        ws._site.store.set_head(run.id, head.id)
+        ws._history.store.set_head(run.id, head.id)
 
 
 def test_a_writer_that_never_ends_is_reported(ws, monkeypatch):
@@ -164,7 +164,7 @@ def test_a_writer_that_never_ends_is_reported(ws, monkeypatch):
     ok(run, "seq 2 99999 >large")
     run.revert(1)
     gc(ws)  # An idle run is no writer.
-    with ws._site.store.batch() as batch, pytest.raises(sp.ShepherdError, match="busy"):
+    with ws._history.store.batch() as batch, pytest.raises(sp.ShepherdError, match="busy"):
         batch.put(bytes(100_000))
         gc(ws)
 
@@ -181,13 +181,13 @@ def test_writers_that_always_overlap_give_way(ws, monkeypatch, name):
     for module in (sweep, trim):
         monkeypatch.setattr(module, "PATIENCE", 5)
     ws.open().discard()
-    store, ended, turns = ws._site.store, threading.Event(), [[] for _ in range(8)]
+    store, ended, turns = ws._history.store, threading.Event(), [[] for _ in range(8)]
     writers = [threading.Thread(target=write, args=[held]) for held in turns]
     try:
         for writer in writers:
             writer.start()
             ended.wait(0.013)
-        assert upkeep.gc(store).objects > 0
+        assert maintenance.gc(store).objects > 0
         before = list(map(len, turns))
         support.until(lambda: all(len(held) > count for held, count in zip(turns, before, strict=True)))
     finally:
@@ -199,15 +199,15 @@ def test_writers_that_always_overlap_give_way(ws, monkeypatch, name):
 
 def test_a_gc_that_waits_for_one_writer_does_not_stop_the_others(ws, monkeypatch):
     monkeypatch.setattr(locks, "_GIVE_WAY", 0.05)
-    run, store = ws.open(), ws._site.store
-    collector = threading.Thread(target=upkeep.gc, args=[sp.workspace(ws.root)._site.store])
+    run, store = ws.open(), ws._history.store
+    collector = threading.Thread(target=maintenance.gc, args=[sp.workspace(ws.root)._history.store])
     with store.batch() as batch:
         batch.hold_gc()
         collector.start()
         support.until(Lock(store.directory / "gc.lock.wanted").taken)
         assert run.write("large", bytes(100_000)).step == 1 and collector.is_alive()
     collector.join()
-    assert upkeep.check(store).damage == []
+    assert maintenance.check(store).damage == []
 
 
 @pytest.mark.slow
@@ -219,12 +219,12 @@ def test_appends_to_a_large_file_store_little(ws, root):
     for _ in range(100):
         ok(run, "printf x >>large")
     ws.close()
-    upkeep.gc(ws._site.store)
+    maintenance.gc(ws._history.store)
     assert size < trim.size(directory) < 3 * size
     assert ok(run.fork(37), python("f = open('large', 'rb'); f.seek(10**8); print(f.read().count(b'x'))")) == "37\n"
     for one in ws.runs():
         one.discard()
-    upkeep.gc(ws._site.store)
+    maintenance.gc(ws._history.store)
     assert trim.size(directory) < size / 100
 
 

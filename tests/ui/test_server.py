@@ -82,4 +82,4 @@ def test_a_window_on_a_graph(server, run):
 
 def test_a_run_is_let_go_after_a_revert(server, run, ws):
     server.api.revert("work", "work@0")
-    assert run.head.step == 0 and not ws._site.store.lock(run.id).taken()
+    assert run.head.step == 0 and not ws._history.store.lock(run.id).taken()

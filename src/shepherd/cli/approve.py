@@ -13,6 +13,9 @@ from typing import Any
 from shepherd.cli import output, render
 from shepherd.cli.watch import Watcher
 from shepherd.errors import Denied
+from shepherd.runtime import internal
+from shepherd.runtime.run import Run
+from shepherd.runtime.tasks.handlers import handle
 from shepherd.trace import summary
 from shepherd.trace.changes import Change
 from shepherd.trace.effects import Effect
@@ -31,12 +34,10 @@ class Person:
         self._typed = b""
 
     def installed(self) -> AbstractContextManager[None]:
-        from shepherd.runtime.handlers import handle
-
         return handle(Effect, self.approval)
 
-    def attend(self, watcher: Watcher) -> None:
-        self._watcher = watcher
+    def attend(self, run: Run, watcher: Watcher) -> None:
+        self._run, self._watcher = run, watcher
         self._attending.set()
 
     def approval(self, effect: Effect, proceed: Callable[[Effect], Any]) -> Any:
@@ -50,7 +51,7 @@ class Person:
         return outcome
 
     def _decide(self, effect: Effect, changes: Sequence[Change]) -> None:
-        driver = self._watcher.run._site.local(self._watcher.run.id)
+        driver = internal.dispatcher(self._run).local(self._run.id)
         assert driver
         execution = driver.execution
         text = "".join(patch(driver.recorder.batch, change, binary=False) for change in changes)

@@ -1,24 +1,21 @@
-"""What verbs share: their options, the workspace, and the run that a ref means."""
+"""What verbs share: their options, the history, and the run that a ref means."""
 
 from __future__ import annotations
 
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from shepherd.cli import output
 from shepherd.errors import ShepherdError
+from shepherd.history import reports
+from shepherd.history.history import History, open_history
 from shepherd.store import location
-
-if TYPE_CHECKING:
-    from shepherd.runtime.handles import Handle
-    from shepherd.runtime.run import Run
-    from shepherd.runtime.workspace import Workspace
-    from shepherd.store.store import RunRow
-    from shepherd.trace.commit import Commit
+from shepherd.store.runs import RunRecord
+from shepherd.trace.commit import Commit
 
 
 class UsageError(ShepherdError):
@@ -69,23 +66,6 @@ def grant_options(parser: ArgumentParser) -> None:
     group.add_argument("--read-only", action="append", default=[], metavar="DIR", help="may not write in DIR; `.`: here")
 
 
-def granted(ws: Workspace, args: Namespace) -> list[Handle]:
-    from shepherd.trace.grants import ReadOnly
-
-    frozen = [ws.repo(within(ws, path), ReadOnly) for path in args.read_only]
-    handles: list[Handle] = [*([] if any(one.path == ws.root for one in frozen) else [ws.repo()]), *frozen]
-    if hosts := [host for value in args.network for host in value.split(",")]:
-        handles.append(ws.network(*("*" if host == "any" else host for host in hosts)))
-    return [*handles, ws.system()] if args.system else handles
-
-
-def within(ws: Workspace, path: str) -> str:
-    """A path as the user typed it, made relative to the root. It starts here, if here is in the workspace."""
-    here = os.getcwd()
-    start = here if os.path.commonpath([here, ws.root]) == str(ws.root) else ws.root
-    return os.path.relpath(os.path.join(start, path), ws.root)
-
-
 def find_root() -> str:
     """The nearest directory with a store, or else this one."""
     try:
@@ -94,58 +74,46 @@ def find_root() -> str:
         raise ShepherdError("The current directory no longer exists.", "Change to another, or give one with -C.") from None
 
 
-def workspace(args: Namespace, *, warns: bool = False) -> Workspace:
-    """The workspace that the options mean. It is closed when the verb ends, and Ctrl-C leaves its runs interrupted.
-
-    Warnings are shown for a verb that may run commands, and for one that says it `warns`.
-    """
-    from shepherd.runtime import workspace as opening
-
-    ws = opening.workspace(
-        args.root or find_root(),
-        store=args.store or os.environ.get("SHEPHERD_STORE"),
-        backend=getattr(args, "backend", None) or os.environ.get("SHEPHERD_BACKEND") or "auto",
-        image=getattr(args, "image", None),
-        unenforced=getattr(args, "unenforced", False),
-    )
-    ws._site.progress = output.progress
-    if warns or hasattr(args, "backend"):
-        output.show_warnings()
-    args.cleanup.enter_context(ws)
-    return ws
+def chosen_store(args: Namespace) -> str | None:
+    return args.store or os.environ.get("SHEPHERD_STORE")
 
 
-def newest(ws: Workspace) -> str:
-    if not (runs := ws.runs()):
-        raise ShepherdError(f"There are no runs in {ws.root} yet.", "Make one with `shepherd run`, or see `shepherd demo`.")
-    return runs[-1].id
+def history(args: Namespace) -> History:
+    """The runs of the workspace that the options mean, for a verb that needs no sandbox."""
+    opened: History = args.cleanup.enter_context(closing(open_history(args.root or find_root(), chosen_store(args))))
+    return opened
 
 
-def run_json(run: Run) -> dict[str, Any]:
-    from dataclasses import asdict
-
-    from shepherd.runtime import history
-
-    fork = (usage := run.usage).fork
-    return history.describe(run._site, run._row) | {"usage": vars(usage), "fork": fork and asdict(fork)}
+def newest(history: History) -> str:
+    if not (records := history.records()):
+        cause = f"There are no runs in {history.root} yet."
+        raise ShepherdError(cause, "Make one with `shepherd run`, or see `shepherd demo`.")
+    return records[-1].id
 
 
-def locate(ws: Workspace, ref: str, *, sole: bool = False) -> tuple[Run, Commit]:
+def record_json(history: History, record: RunRecord) -> dict[str, Any]:
+    usage = history.usage(record)
+    fork = usage.fork
+    return reports.describe(history, record) | {"usage": vars(usage), "fork": fork and asdict(fork)}
+
+
+def locate(history: History, ref: str, *, sole: bool = False) -> tuple[RunRecord, Commit]:
     """A ref's commit, and a run that has it: the one named, or else the one that made it, or else any.
 
     A verb that changes the run wants the `sole` one, and so never guesses.
     """
-    commit, store = ws.commit(ref), ws._site.store
-    if row := store.run(ref.partition("@")[0]):
-        return ws.get(row.id), commit
+    commit, store = history.commit(ref), history.store
+    if named := store.run(ref.partition("@")[0]):
+        return named, commit
 
-    def has(row: RunRow) -> bool:
-        return any(commit.id in store.ancestry(head, commit.step) for head in (row.head, *store.shelved(row.id)))
+    def has(record: RunRecord) -> bool:
+        return any(commit.id in store.ancestry(head, commit.step) for head in (record.head, *store.shelved(record.id)))
 
     maker = store.maker(commit.id)
-    holders = filter(has, sorted(store.runs(), key=lambda row: row.id != maker))
-    if (row := next(holders, None)) is None:
+    holders = filter(has, sorted(store.runs(), key=lambda record: record.id != maker))
+    found = next(holders, None)
+    if found is None:
         raise ShepherdError(f"Commit {ref} belongs to no run.", "Its run was discarded. `shepherd ls` lists the rest.")
     if sole and (other := next(holders, None)):
-        raise UsageError(f"Both {row.name} and {other.name} have commit {ref}.", f"Name the run first: {row.name} {ref}")
-    return ws.get(row.id), commit
+        raise UsageError(f"Both {found.name} and {other.name} have commit {ref}.", f"Name the run first: {found.name} {ref}")
+    return found, commit

@@ -6,19 +6,16 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
 
-from shepherd.cli import approve, common, output, render
+from shepherd.cli import approve, common, output, render, running
+from shepherd.cli.start import demo_project, wrap
 from shepherd.cli.watch import Watcher
 from shepherd.errors import ShepherdError
-from shepherd.runtime import history
+from shepherd.history import reports
+from shepherd.models import Model, name_of
+from shepherd.runtime import internal
+from shepherd.runtime.run import Run
 from shepherd.trace import summary
-
-if TYPE_CHECKING:
-    from shepherd.models import Model
-    from shepherd.runtime.run import Run
-
-DEMO_MODEL = "scripted-demo"
 
 
 def options(parser: ArgumentParser) -> None:
@@ -31,37 +28,31 @@ def options(parser: ArgumentParser) -> None:
 
 def model_for(run: Run) -> Model | None:
     """The one model that is no provider's and that can be found by its name."""
-    if run._row.info.get("model") != DEMO_MODEL:
+    if internal.record(run).info.model != demo_project.MODEL:
         return None
-    from shepherd.cli import story
-
-    return story.model()
+    return demo_project.model()
 
 
 def is_wrapped(run: Run) -> bool:
-    return bool(run._site.start(run._row).agent)
+    return bool(internal.start(run).agent)
 
 
 def check_options(run: Run, args: Namespace) -> None:
     """Refuse those of `options` that `run` or a fork of it cannot go on with, before anything is made."""
-    if (args.model or args.approve or args.unguarded) and run._site.start(run._row).task is None:
+    if (args.model or args.approve or args.unguarded) and internal.start(run).task is None:
         what, why = "a run with no task", "You make its steps, with `exec` or `shell`."
         if is_wrapped(run):
             what, why = "a wrapped run", "Its agent chooses its own model and tools."
         raise common.UsageError(f"--model, --approve and --unguarded are not for {what}.", f"Leave them out. {why}")
     if args.model:
-        from shepherd.models import name_of
-
         name_of(args.model)
 
 
 def go_on(run: Run, args: Namespace, since: int) -> int | None:
     if is_wrapped(run):
-        from shepherd.cli import wrap
-
         return wrap.go_on(run, args, paused=getattr(args, "paused", False))
     output.keep_stdout_for_json(args)
-    asks = args.approve or (approve.NAME in run._row.info.get("handlers", ()) and not args.unguarded)
+    asks = args.approve or (approve.NAME in internal.record(run).info.handlers and not args.unguarded)
     model = args.model or model_for(run)
     return foreground(args, lambda: run.resume(model, unguarded=args.unguarded), since, asks=asks)
 
@@ -72,9 +63,9 @@ def foreground(args: Namespace, begin: Callable[[], Run], since: int, *, asks: b
     with person.installed() if person else nullcontext():
         run = begin()
     try:
-        watcher = Watcher(run, since)
+        watcher = Watcher(internal.history(run), run.id, since)
         if person:
-            person.attend(watcher)
+            person.attend(run, watcher)
         watcher.follow(lambda: _is_going(run))
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"Every step that had ended is kept. `shepherd resume {run.name}` goes on.") from None
@@ -83,16 +74,18 @@ def foreground(args: Namespace, begin: Callable[[], Run], since: int, *, asks: b
 
 def _is_going(run: Run) -> bool:
     """A run that was paused or reverted from elsewhere waits here to be resumed."""
-    return (status := run.status) == "running" or (status == "paused" and run._site.local(run.id) is not None)
+    return (status := run.status) == "running" or (status == "paused" and internal.dispatcher(run).local(run.id) is not None)
 
 
 def report(run: Run, args: Namespace) -> int:
-    about, changed = common.run_json(run), run.changes()
+    about, changed = running.run_json(run), run.changes()
     if args.json:
         output.print_json(about | {"changes": render.changes_json(changed)})
         return int(about["status"] != "finished")
     output.note(f"\n{render.headline(about, sys.stderr)}")
-    facts = [fact for fact in history.facts(run._site, run._row) if fact[0] not in ("result", "error")]
+    facts = [
+        fact for fact in reports.facts(internal.history(run), internal.record(run)) if fact[0] not in ("result", "error")
+    ]
     output.note(render.facts(facts, sys.stderr))
     if about["result"] is not None:
         if sys.stdout.isatty():

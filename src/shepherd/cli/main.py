@@ -69,10 +69,16 @@ GROUPS = {
     },
 }
 VERBS = {verb: summary for group in GROUPS.values() for verb, summary in group.items()}
+_FOLDERS = ("start", "look", "rewind", "steer", "processes", "results", "admin")  # One for each group.
+_FOLDER_OF = {verb: folder for folder, group in zip(_FOLDERS, GROUPS.values(), strict=True) for verb in group}
 INTERRUPTED = 130
 
 
 class Parser(argparse.ArgumentParser):
+    @property
+    def actions(self) -> list[argparse.Action]:
+        return self._actions
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}.", f"See `{self.prog} --help`.")
 
@@ -92,7 +98,7 @@ def load(verb: str) -> tuple[ModuleType, Parser]:
 
         close = get_close_matches(verb, VERBS, 1)
         raise UsageError(f"There is no verb {verb}.", f"Did you mean {close[0]}?" if close else "See `shepherd --help`.")
-    module = import_module(f"shepherd.cli.{'import_' if verb == 'import' else verb}")
+    module = import_module(f"shepherd.cli.{_FOLDER_OF[verb]}.{'import_' if verb == 'import' else verb}")
     about = f"{VERBS[verb][0].upper()}{VERBS[verb][1:]}."
     layout = partial(argparse.HelpFormatter, width=min(output.columns() or 100, 120) - 2)  # Or it imports `shutil` to ask.
     parser = Parser(f"shepherd {verb}", description=about, allow_abbrev=False, formatter_class=layout)

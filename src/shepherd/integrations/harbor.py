@@ -14,6 +14,7 @@ import shepherd as sp
 from shepherd.integrations import harbor_folder
 from shepherd.integrations.harbor_folder import Folder
 from shepherd.meta import Problem
+from shepherd.runtime import internal
 from shepherd.testing import Scripted, call
 
 __all__ = ["problems"]
@@ -75,7 +76,7 @@ def _problem(
     elif model == "idle":
         model = Scripted(["Done."], name="idle")
     tests = list(folder.files("tests"))
-    inside = sp.Workspace(ws._site, harbor_folder.image(folder, images).resolve())
+    inside = internal.with_image(ws, harbor_folder.image(folder, images).resolve())
     task = (solve_online if folder.hosts else solve).options(
         instruction=folder.instruction, model=model, timeout=config.agent.timeout_sec, settings=settings
     )

@@ -11,8 +11,9 @@ from dataclasses import asdict, dataclass
 from importlib import import_module
 from typing import Any
 
-from shepherd.runtime import handles
+from shepherd.runtime import internal
 from shepherd.runtime.run import Run
+from shepherd.runtime.tasks import handles
 from shepherd.runtime.workspace import workspace
 from shepherd.trace.outcomes import ShellResult
 
@@ -42,9 +43,9 @@ class Environment:
 
     def execute(self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None) -> dict[str, Any]:
         """Each command starts in the same directory, as the agent's prompts promise."""
-        root, timeout = self.run._site.root, timeout or self.config.timeout
+        root, timeout = internal.history(self.run).root, timeout or self.config.timeout
         where = os.path.relpath(root / (cwd or self.config.cwd), root)
-        commit = self.run._step(handles.shell(action.get("command", ""), timeout, where))
+        commit = internal.step(self.run, handles.shell(action.get("command", ""), timeout, where))
         result: ShellResult = commit.outcome
         output = result.stdout + result.stderr + "".join(f"[{note['text']}]\n" for note in result.notes if "text" in note)
         first, _, submission = result.stdout.lstrip().partition("\n")

@@ -13,7 +13,7 @@ from typing import IO, Any, ParamSpec, TypeVar
 
 from shepherd.errors import ShepherdError
 from shepherd.integrations import shipping
-from shepherd.runtime.site import Site
+from shepherd.runtime.control.dispatcher import Dispatcher
 
 try:
     import ray
@@ -76,12 +76,12 @@ class RayExecutor(futures.Executor):
         """Call `fn` on a node. The runs among its arguments go with it, and those that it makes or moves come home."""
         if self._home is None:
             raise ShepherdError("The executor has been shut down.", "Make a new one.")
-        site, job = shipping.pack(fn, args, kwargs)
+        dispatcher, job = shipping.pack(fn, args, kwargs)
         options = self._options
         if warm := next(filter(None, (self._made_on.get(oid) for line in job.lines for oid in reversed(line))), None):
             near = NodeAffinitySchedulingStrategy(warm, soft=True, _spill_on_unavailable=True)
             options = {"scheduling_strategy": near} | options
-        ref = self._task.options(**options).remote(job, self._stores, self._home, site.directory)
+        ref = self._task.options(**options).remote(job, self._stores, self._home, dispatcher.history.directory)
         future: futures.Future[R] = futures.Future()
 
         def ended(_: object) -> None:
@@ -94,19 +94,23 @@ class RayExecutor(futures.Executor):
             self._going.add(future)
         future.add_done_callback(ended)
         ref.future().add_done_callback(
-            lambda far: future.cancelled() or self._landing.submit(self._land, site, job, far, future)
+            lambda far: future.cancelled() or self._landing.submit(self._land, dispatcher, job, far, future)
         )
         return future
 
-    def _land(self, site: Site, job: shipping.Job, far: futures.Future[Any], future: futures.Future[Any]) -> None:
+    def _land(
+        self, dispatcher: Dispatcher, job: shipping.Job, far: futures.Future[Any], future: futures.Future[Any]
+    ) -> None:
         if not future.set_running_or_notify_cancel():
             return
         error: BaseException | None
         try:
             node, result = far.result()
-            value, error = shipping.land(site, job, result)
+            value, error = shipping.land(dispatcher, job, result)
             sent = {oid for line in job.lines for oid in line}
-            self._made_on |= {oid: node for row in result.rows for oid in site.store.ancestry(row.head) if oid not in sent}
+            self._made_on |= {
+                oid: node for row in result.rows for oid in dispatcher.history.store.ancestry(row.head) if oid not in sent
+            }
             while len(self._made_on) > _REMEMBERED:
                 self._made_on.popitem(last=False)
         except ray.exceptions.RayError as failure:

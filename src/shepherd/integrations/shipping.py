@@ -17,11 +17,14 @@ from typing import IO, Any
 import cloudpickle
 
 from shepherd.errors import ShepherdError
+from shepherd.history.history import History
+from shepherd.runtime import internal
+from shepherd.runtime.control.dispatcher import Dispatcher
 from shepherd.runtime.run import Run
-from shepherd.runtime.site import Site
-from shepherd.runtime.workspace import Workspace
-from shepherd.store import bundle
-from shepherd.store.store import RunRow, Store, new_run_id
+from shepherd.runtime.workspace import Workspace, connect
+from shepherd.store.bundles import bundle
+from shepherd.store.runs import RunRecord, new_run_id
+from shepherd.store.store import Store
 from shepherd.trace.commit import Commit
 
 # Gives a bundle of the first commits, less all that the second reach.
@@ -34,9 +37,9 @@ class Job:
     """`lines` has the ids from step 0 to each commit that the call needs."""
 
     payload: bytes
-    rows: list[RunRow]
+    rows: list[RunRecord]
     lines: list[list[str]]
-    site: tuple[Path, str, bool]
+    workspace: tuple[Path, str, bool]
 
 
 @dataclass
@@ -44,7 +47,7 @@ class Result:
     """`copies` gives the id at home of each copy."""
 
     payload: bytes
-    rows: list[RunRow]
+    rows: list[RunRecord]
     copies: dict[str, str]
     commits: list[str]
     bundle: bytes
@@ -79,30 +82,35 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, payload: bytes, site: Site, ids: dict[str, str]) -> None:
+    def __init__(self, payload: bytes, dispatcher: Dispatcher, ids: dict[str, str]) -> None:
         super().__init__(io.BytesIO(payload))
-        self._site, self._ids = site, ids
+        self._dispatcher, self._ids = dispatcher, ids
 
     def persistent_load(self, key: tuple[str, str]) -> Run | Commit:
-        return Run(self._site, self._ids[key[1]]) if key[0] == "run" else self._site.store.commit(key[1])
+        return Run(self._dispatcher, self._ids[key[1]]) if key[0] == "run" else self._dispatcher.history.store.commit(key[1])
 
 
-def pack(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Site, Job]:
+def pack(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Dispatcher, Job]:
     packer = _Packer()
     packer.add((function, args, kwargs))
     if not packer.runs:
         raise ShepherdError("The call has no run among its arguments.", "Pass a run from ws.prepare() or ws.open().")
-    site, rows = packer.runs[0]._site, []
+    dispatcher, rows = internal.dispatcher(packer.runs[0]), []
     for run in packer.runs:  # A binding may add to the list.
-        if run._site.directory != site.directory:
+        if internal.history(run).directory != dispatcher.history.directory:
             raise ShepherdError("The runs of one call must be in one store.", "Submit a call for each.")
         if run.status == "running":
             raise ShepherdError(f"The run {run.name} is still going.", "Wait for it, or pass a fork.")
-        binding = replace(run._site.binding(run.id), error=None)
-        packer.add((binding, None if binding.model else site.model))
-        rows.append(run._row)
-    lines = [site.store.ancestry(head) for head in {*(row.head for row in rows), *packer.commits}]
-    return site, Job(packer.file.getvalue(), rows, lines, (site.root, site._backend, site._unenforced))
+        binding = replace(internal.dispatcher(run).session.binding(run.id), error=None)
+        packer.add((binding, None if binding.model else dispatcher.session.model))
+        rows.append(internal.record(run))
+    lines = [dispatcher.history.store.ancestry(head) for head in {*(row.head for row in rows), *packer.commits}]
+    return dispatcher, Job(
+        packer.file.getvalue(),
+        rows,
+        lines,
+        (dispatcher.history.root, dispatcher.session.backend_name, dispatcher.session.unenforced),
+    )
 
 
 def send(directory: Path, heads: list[str], have: list[str], file: IO[bytes]) -> None:
@@ -132,39 +140,39 @@ def _stock(store: Store, lines: list[list[str]], fetch: Fetch) -> None:
 
 def work(job: Job, directory: Path, fetch: Fetch) -> Result:
     """On the far side: make the call. Its runs are dropped from that store afterwards, and their steps stay."""
-    root, backend, unenforced = job.site
-    site = Site(root, directory, None, backend, unenforced)
-    store, ids, packer = site.store, {row.id: new_run_id() for row in job.rows}, _Packer()
+    root, backend, unenforced = job.workspace
+    dispatcher = connect(History(root, directory), None, backend, unenforced)
+    store, ids, packer = dispatcher.history.store, {row.id: new_run_id() for row in job.rows}, _Packer()
     try:
         _stock(store, job.lines, fetch)
         for row in job.rows:
             store.add_run(ids[row.id], None, row.name, row.head, row.status, row.info)
-        unpacker = _Unpacker(job.payload, site, ids)
+        unpacker = _Unpacker(job.payload, dispatcher, ids)
         function, args, kwargs = unpacker.load()
         for row in job.rows:
-            site.bindings[ids[row.id]], model = unpacker.load()
-            site.model = site.model or model
+            dispatcher.session.bindings[ids[row.id]], model = unpacker.load()
+            dispatcher.session.model = dispatcher.session.model or model
         try:
             outcome: tuple[Any, Exception | None] = function(*args, **kwargs), None
         except Exception as error:
             error.add_note("".join(["On the node:\n", *traceback.format_tb(error.__traceback__)]))
             outcome = None, error
-        site.close()
+        dispatcher.close()
         packer.add(outcome)
-        rows = [found for run in site.bindings if (found := store.run(run))]
+        rows = [found for run in dispatcher.session.bindings if (found := store.run(run))]
         commits = sorted(packer.commits)
         bundle.write(store, rows, file := io.BytesIO(), [line[-1] for line in job.lines], commits)
         return Result(packer.file.getvalue(), rows, {copy: run for run, copy in ids.items()}, commits, file.getvalue())
     finally:
-        site.close()
-        for run in {*site.bindings, *ids.values()}:
+        dispatcher.close()
+        for run in {*dispatcher.session.bindings, *ids.values()}:
             store.remove_run(run)
         store.db.close()
 
 
-def land(site: Site, job: Job, result: Result) -> tuple[Any, BaseException | None]:
+def land(dispatcher: Dispatcher, job: Job, result: Result) -> tuple[Any, BaseException | None]:
     """At home: enter the runs, in one transaction. Gives what the call returned, and what it raised."""
-    store, sent, ids = site.store, {row.id: row for row in job.rows}, dict(result.copies)
+    store, sent, ids = dispatcher.history.store, {row.id: row for row in job.rows}, dict(result.copies)
     with store.batch() as batch:
         bundle.read(store, batch, io.BytesIO(result.bundle))
         with batch.publish():
@@ -177,19 +185,20 @@ def land(site: Site, job: Job, result: Result) -> tuple[Any, BaseException | Non
                 if before and (store.run(before.id) != before or store.lock(before.id).taken()):
                     ids[row.id], before = row.id, None  # It has moved at home too, so both are kept.
                 bundle.index(store, batch, row.head, run := ids[row.id])
-                info = dict(row.info)
-                if source := info.get("from"):
-                    info["from"] = source | {"run": result.copies.get(source["run"], source["run"])}
+                source = row.info.source and row.info.source._replace(
+                    run=result.copies.get(row.info.source.run, row.info.source.run)
+                )
+                info = row.info._replace(source=source)
                 if before:
                     if before.head not in store.ancestry(row.head):
                         store.shelve(run, before.head)
                     store.set_head(run, row.head)
-                    store.update_run(run, row.status, **dict.fromkeys(before.info) | info)
+                    store.set_status(run, "open", "running", row.status, change=lambda _: info)  # As it went there.  # noqa: B023
                 else:
                     store.add_run(run, None, row.name, row.head, row.status, info)
-                    origin = sent.get(result.copies.get(row.id) or info.get("from", {}).get("run", ""))
-                    if origin and origin.info.get("task") == info.get("task"):
-                        site.bindings[run] = replace(site.binding(origin.id), error=None)
-    site.announce()
-    outcome: tuple[Any, BaseException | None] = _Unpacker(result.payload, site, ids).load()
+                    origin = sent.get(result.copies.get(row.id) or (source.run if source else ""))
+                    if origin and origin.info.task == info.task:
+                        dispatcher.session.bindings[run] = replace(dispatcher.session.binding(origin.id), error=None)
+    dispatcher.session.announce()
+    outcome: tuple[Any, BaseException | None] = _Unpacker(result.payload, dispatcher, ids).load()
     return outcome

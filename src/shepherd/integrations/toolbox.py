@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from shepherd.errors import ShepherdError
-from shepherd.runtime import tools
+from shepherd.runtime import internal
+from shepherd.runtime.agent import tools
+from shepherd.runtime.agent.transcript import render
 from shepherd.runtime.run import Run
-from shepherd.runtime.transcript import render
 
 TIMEOUT = 600.0
 
@@ -17,7 +18,7 @@ def functions(current: Callable[[], Run]) -> list[Callable[..., str]]:
     """Each makes one step of the `current()` run, and gives what a model should read, or raises `ShepherdError`."""
 
     def step(tool: str, **given: Any) -> str:
-        return render(current()._step(tools.effect(tool, given)).outcome)
+        return render(internal.step(current(), tools.effect(tool, given)).outcome)
 
     def shell(command: str, timeout: float = TIMEOUT) -> str:
         """Run a bash command, for at most `timeout` seconds. The directory, variables and background jobs carry over."""

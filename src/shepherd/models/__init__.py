@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Protocol, runtime_checkable
 
 from shepherd.errors import ShepherdError
+from shepherd.models.interface import PROVIDERS, wanted
 from shepherd.trace.effects import ModelCall
 from shepherd.trace.outcomes import Reply
 
-PROVIDERS = ("anthropic", "openai", "openai-chat")
 _FORMS = "anthropic:NAME, openai:NAME (Responses) or openai-chat:NAME (Chat Completions: vLLM, llama.cpp, Ollama...)"
-
-# Adapters call this while they wait or stream. It raises once the reply is no longer wanted.
-wanted: ContextVar[Callable[[], None]] = ContextVar("wanted", default=lambda: None)
 
 
 @runtime_checkable

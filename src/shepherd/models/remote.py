@@ -11,8 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from shepherd.errors import ShepherdError
-from shepherd.models import chat, faults, messages, prices, responses, tokens, wanted, warming, wire
+from shepherd.models import chat, faults, messages, prices, responses, tokens, warming, wire
 from shepherd.models.client import Client, connect
+from shepherd.models.interface import wanted
 from shepherd.models.settings import Settings
 from shepherd.models.wire import Json
 from shepherd.trace.effects import ModelCall

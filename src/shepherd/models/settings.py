@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from shepherd.errors import ShepherdError
-from shepherd.models import PROVIDERS
+from shepherd.models.interface import PROVIDERS
 
 LIFETIMES = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43_200, "24h": 86_400}
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from shepherd.models import wanted
+from shepherd.models.interface import wanted
 from shepherd.trace.effects import ModelCall
 
 _SMALLEST = 4096  # Characters. A shorter prefix is not worth waiting for, and few providers would cache it.

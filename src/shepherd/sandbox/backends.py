@@ -8,12 +8,14 @@ import sys
 from contextlib import suppress
 
 from shepherd.errors import ShepherdError
-from shepherd.sandbox import budget, janitor
+from shepherd.sandbox import janitor
 from shepherd.sandbox.base import Backend
-from shepherd.store import cache, checkout
+from shepherd.sandbox.cache import budget
+from shepherd.store import cache
 from shepherd.store.cache import Cache
-from shepherd.store.snapshot import Progress
+from shepherd.store.files import checkout
 from shepherd.store.store import Store
+from shepherd.store.worktree.snapshot import Progress
 from shepherd.trace import tree
 from shepherd.trace.changes import GIT, HOME, SYSTEM, TMP, WORK
 from shepherd.trace.commit import State
@@ -48,8 +50,8 @@ def _tried_once(store: Store) -> str | None:
 
 
 def _try(store: Store) -> str | None:
-    from shepherd.sandbox.launcher import Unavailable
-    from shepherd.sandbox.overlay import OverlayBackend
+    from shepherd.errors import Unavailable
+    from shepherd.sandbox.overlay.backend import OverlayBackend
 
     with store.batch() as batch:
         empty = tree.update(
@@ -77,7 +79,7 @@ def choose(name: str, store: Store, progress: Progress | None = None, *, unenfor
     budget.limit()  # A wrong setting is refused now, not in the background.
     if name != "copy":
         if (reason := why_no_overlay(store)) is None:
-            from shepherd.sandbox.overlay import OverlayBackend
+            from shepherd.sandbox.overlay.backend import OverlayBackend
 
             return OverlayBackend(store, progress, unenforced=unenforced)
         if name == "overlay":
@@ -86,6 +88,6 @@ def choose(name: str, store: Store, progress: Progress | None = None, *, unenfor
             )
         if sys.platform == "linux":
             logging.getLogger("shepherd").warning("Using the copy backend. %s See `shepherd doctor`.", reason)
-    from shepherd.sandbox.copy import CopyBackend
+    from shepherd.sandbox.copy.backend import CopyBackend
 
     return CopyBackend(store, unenforced=unenforced)

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from shepherd.errors import ShepherdError
-from shepherd.sandbox import host, limits, refusals, shell
+from shepherd.sandbox import limits, refusals, shell
+from shepherd.sandbox.rootfs import host
 from shepherd.store.database import disk_error
+from shepherd.store.files.scan import MAX_FILE
 from shepherd.store.objects import Batch
-from shepherd.store.scan import MAX_FILE
 from shepherd.store.store import Store
 from shepherd.trace.commit import State
 from shepherd.trace.effects import Shell, Start
@@ -23,7 +24,7 @@ from shepherd.trace.objects import Blob
 from shepherd.trace.outcomes import ShellResult
 
 if TYPE_CHECKING:
-    from shepherd.sandbox.proxy import Proxy
+    from shepherd.sandbox.net.proxy import Proxy
 
 MOVE_AT_MOST = 24  # Entries to rewrite in place; more, and new mounts are cheaper.
 
@@ -82,7 +83,7 @@ class Sandbox(ABC):
         self.services: list[Service] = []
         self.proxy: Proxy | None = None
         if start.policy.hosts:
-            from shepherd.sandbox import proxy
+            from shepherd.sandbox.net import proxy
 
             self.proxy = proxy.Proxy(start)
             self.services.append(self.proxy)

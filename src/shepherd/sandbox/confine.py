@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from shepherd.errors import ShepherdError
-from shepherd.sandbox import landlock, limits, linux, seatbelt
+from shepherd.sandbox import limits
+from shepherd.sandbox.kernel import landlock, linux, seatbelt
 from shepherd.trace.effects import Start
 from shepherd.trace.grants import Policy, within
 

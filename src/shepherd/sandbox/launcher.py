@@ -12,14 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shepherd.errors import ShepherdError
+from shepherd.errors import ShepherdError, Unavailable
 from shepherd.sandbox import wire
 
 PACKAGE_PARENT = str(Path(__file__).parents[2])
-
-
-class Unavailable(ShepherdError):
-    """This host cannot give a run namespaces or an overlay."""
 
 
 def start(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
@@ -91,7 +87,7 @@ class Zygote:
         self._lock = threading.RLock()
         self._spares: list[Keeper] = []
         self._taken = 0
-        self.process, self._channel = start("shepherd.sandbox.zygote")
+        self.process, self._channel = start("shepherd.sandbox.keeper.zygote")
         try:
             if not (refusal := wire.receive(self._channel)[0]):
                 _map_ids(self.process.pid)

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+NOTES, FAILURE = "notes", "failure"  # A keeper writes one of these files last, in a process image.
 _FLAGS = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 _ROOM = socket.CMSG_SPACE(16 * 4)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from shepherd.errors import ShepherdError
@@ -42,6 +43,14 @@ def _private(path: Path) -> Path:
 def beside(store: Path) -> Path:
     """For a host whose cache directory cannot hold an overlay. Test runners, linters and watchers all skip this name."""
     return store / "cache" / "node_modules"
+
+
+@cache
+def overlay_name() -> str:
+    """The overlay backend's folder in a cache. Its files are never synced, so each boot has its own."""
+    with suppress(OSError):
+        return f"overlay-{Path('/proc/sys/kernel/random/boot_id').read_text()[:8]}"
+    return "overlay-none"
 
 
 def _key(store: Path) -> str:

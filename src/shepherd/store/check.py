@@ -14,7 +14,8 @@ from shepherd.store import reach
 from shepherd.store.locks import Lock
 from shepherd.store.objects import GC_LOCK
 from shepherd.store.reach import RECORDS, SHORTCUTS, Reach
-from shepherd.store.store import RunRow, Store
+from shepherd.store.runs import RunRecord
+from shepherd.store.store import Store
 from shepherd.store.sweep import PATIENCE, busy, stray_files
 from shepherd.trace import tree
 from shepherd.trace.commit import data, state
@@ -111,7 +112,7 @@ def _verify(store: Store, oid: str, in_pieces: bool) -> None:
         raise Damaged(f"object {oid} does not match its hash")
 
 
-def _check_commits(store: Store, found: Findings, runs: list[RunRow], sound: set[str]) -> int:
+def _check_commits(store: Store, found: Findings, runs: list[RunRecord], sound: set[str]) -> int:
     """Whether the index says of each run's steps what the commits say. Gives their number."""
     index = {oid: (parent, step) for oid, parent, step in store.db.query("SELECT id, parent, step FROM commits")}
     seen: set[str] = set()
@@ -124,13 +125,13 @@ def _check_commits(store: Store, found: Findings, runs: list[RunRow], sound: set
                 todo.append(record["parent"])
                 if index.get(oid) != (record["parent"], record["step"]):
                     found.damage.append(Damage(f"the index is wrong about commit {oid}", oid, [row.name]))
-        if row.info.get("start") not in sound and not any(row.name in damage.runs for damage in found.damage):
+        if row.info.start not in sound and not any(row.name in damage.runs for damage in found.damage):
             found.damage.append(Damage(f"the index is wrong about the start of {row.name}", None, [row.name]))
     return len(seen)
 
 
 def _located(
-    store: Store, bad: dict[str, str], runs: list[RunRow], starts: list[tuple[str, reach.Link]], walk: Reach
+    store: Store, bad: dict[str, str], runs: list[RunRecord], starts: list[tuple[str, reach.Link]], walk: Reach
 ) -> Iterator[Damage]:
     """Which runs need each bad object, and for which file."""
     above, names = defaultdict(list), {row.id: row.name for row in runs}

@@ -1,18 +1,34 @@
-"""Moving a store from the project's directory to under its Git directory."""
+"""Moving what earlier versions kept in the project's directory: the store, and the caches in it."""
 
 from __future__ import annotations
 
 import os
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from shepherd.errors import ShepherdError
-from shepherd.store import checkout, location
+from shepherd.store import cache, location
 from shepherd.store.database import disk_error
+from shepherd.store.files import checkout
 from shepherd.store.locks import Lock
 from shepherd.store.objects import GC_LOCK
 from shepherd.store.store import Store
+
+
+def move_caches_out(store: Store) -> None:
+    """Process images are moved, and the rest is made again when needed."""
+    old = store.directory / "cache"
+    with suppress(OSError, ShepherdError):  # The next command tries again.
+        stale = [path for path in old.iterdir() if path != cache.beside(store.directory)]
+        in_use = (Lock(path).taken() for place in ("overlay-*/live/*", "copy/*") for path in old.glob(place))
+        if stale and not any(in_use):
+            for image in old.glob("overlay-*/images/[0-9a-f]*"):
+                os.makedirs(store.cache.directory / image.parent.relative_to(old), exist_ok=True)
+                shutil.move(image, store.cache.directory / image.relative_to(old))
+            for path in stale:
+                checkout.remove(path)
+            old.rmdir()
 
 
 def destination(root: Path, store: Path) -> Path | None:

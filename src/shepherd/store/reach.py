@@ -19,7 +19,7 @@ Link = tuple[str, str]  # A kind and an id.
 def starts(store: Store) -> Iterator[tuple[str, Link]]:
     """Each link from outside the objects, with the id of its run or the name of its root."""
     for row in store.runs():
-        for oid in (row.head, *filter(store.objects.has, row.info.get("dropped", ()))):
+        for oid in (row.head, *filter(store.objects.has, row.info.dropped)):
             yield row.id, (RECORDS, oid)
     for run, oid in store.db.query("SELECT run, head FROM shelved UNION ALL SELECT run, record FROM intents"):
         yield run, (RECORDS, oid)

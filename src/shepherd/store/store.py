@@ -6,10 +6,11 @@ import json
 import os
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from shepherd.errors import Damaged, ShepherdError
 from shepherd.store.cache import Cache
@@ -17,21 +18,11 @@ from shepherd.store.database import RESTORE, Database, disk_error
 from shepherd.store.directory import Followed
 from shepherd.store.locks import Lock
 from shepherd.store.objects import GC_LOCK, Batch, Objects
+from shepherd.store.runs import APPLIED, TRANSITIONS, RunInfo, RunRecord, Status
 from shepherd.trace.commit import Commit
 from shepherd.trace.objects import load_record
 
 RESERVE, _RESERVED = "reserve", 512 << 10
-APPLIED = "applied:"  # With a run's id, the root that says how to take its last apply back.
-
-
-class RunRow(NamedTuple):
-    """A run as the index has it. `info` is JSON: where it was forked from, its result, and so on."""
-
-    id: str
-    name: str
-    head: str
-    status: str
-    info: dict[str, Any]
 
 
 class Store:
@@ -134,17 +125,20 @@ class Store:
 
     # Runs
 
-    def _runs(self, where: str, *parameters: object) -> list[RunRow]:
+    def _runs(self, where: str, *parameters: object) -> list[RunRecord]:
         rows = self.db.query(f"SELECT id, name, head, status, info FROM runs {where}", *parameters)
         try:
-            return [RunRow(rid, name, head, status, json.loads(info)) for rid, name, head, status, info in rows]
-        except (ValueError, TypeError) as error:
+            return [
+                RunRecord(rid, name, head, status, RunInfo.from_json(json.loads(info)))
+                for rid, name, head, status, info in rows
+            ]
+        except (ValueError, TypeError, AttributeError) as error:
             raise Damaged("a run's entry in the index cannot be read") from error
 
-    def runs(self) -> list[RunRow]:
+    def runs(self) -> list[RunRecord]:
         return self._runs("ORDER BY rowid")
 
-    def run(self, id_or_name: str) -> RunRow | None:
+    def run(self, id_or_name: str) -> RunRecord | None:
         if not id_or_name.isprintable():  # No name is, and SQLite takes no surrogate.
             return None
         rows = self._runs("WHERE id=?", id_or_name) or self._runs("WHERE name=?", id_or_name)
@@ -156,7 +150,7 @@ class Store:
         if self.run(name):
             raise ShepherdError(f"A run named {name} exists.", "Choose another name, or discard that run.")
 
-    def add_run(self, rid: str, name: str | None, stem: str, head: str, status: str, info: dict[str, Any]) -> RunRow:
+    def add_run(self, rid: str, name: str | None, stem: str, head: str, status: Status, info: RunInfo) -> RunRecord:
         """Register a run. With no `name`, it gets `stem`, and the start of its id if that is taken."""
         with self.db.transaction():
             if name is None:
@@ -164,9 +158,9 @@ class Store:
                 name = next(n for n in (stem, f"{stem}-{rid[:4]}", f"{stem}-{rid}") if not self.run(n))
             self.check_name(name)
             self._require_commit(head)
-            info = {"created": time.time(), **info}
-            self.db.query("INSERT INTO runs VALUES (?,?,?,?,?)", rid, name, head, status, json.dumps(info))
-        return RunRow(rid, name, head, status, info)
+            info = info._replace(created=info.created or time.time())
+            self.db.query("INSERT INTO runs VALUES (?,?,?,?,?)", rid, name, head, status, json.dumps(info.to_json()))
+        return RunRecord(rid, name, head, status, info)
 
     def _require_commit(self, oid: str) -> None:
         """`gc` may have freed a commit that no run reached when the caller read it."""
@@ -178,12 +172,23 @@ class Store:
             self._require_commit(head)
             self.db.query("UPDATE runs SET head=? WHERE id=?", head, rid)
 
-    def update_run(self, rid: str, status: str | None = None, **info: Any) -> None:
-        """Set a run's status, and keys of its info. A key set to `None` is removed."""
+    def update_info(self, rid: str, change: Callable[[RunInfo], RunInfo]) -> None:
         with self.db.transaction():
-            if row := self.run(rid):
-                merged = {key: value for key, value in (row.info | info).items() if value is not None}
-                self.db.query("UPDATE runs SET status=?, info=? WHERE id=?", status or row.status, json.dumps(merged), rid)
+            if record := self.run(rid):
+                self.db.query("UPDATE runs SET info=? WHERE id=?", json.dumps(change(record.info).to_json()), rid)
+
+    def set_status(self, rid: str, *path: Status, change: Callable[[RunInfo], RunInfo] | None = None) -> None:
+        """Take a run through the statuses in `path`, and change its metadata in the same moment."""
+        with self.db.transaction():
+            if record := self.run(rid):
+                for old, new in pairwise((record.status, *path)):
+                    if new != old and new not in TRANSITIONS[old]:
+                        raise ShepherdError(
+                            f"The run {record.name} is {old}, and cannot become {new}.", "See `shepherd ls`."
+                        )
+                self.db.query("UPDATE runs SET status=? WHERE id=?", path[-1], rid)
+                if change:
+                    self.update_info(rid, change)
 
     def shelve(self, rid: str, head: str) -> None:
         self.db.query("INSERT OR REPLACE INTO shelved VALUES (?,?,?)", rid, head, time.time())
@@ -203,7 +208,7 @@ class Store:
         """What a discarded run applied is remembered while any run that shares its steps may be applied."""
         if applies := [(name, oid) for name, _, oid in self.roots() if name.startswith(APPLIED)]:
             runs = self.runs()
-            ids, starts = {row.id for row in runs}, {row.info["start"] for row in runs}
+            ids, starts = {row.id for row in runs}, {row.info.start for row in runs}
             for name, oid in applies:
                 if name.removeprefix(APPLIED) not in ids:
                     with suppress(Damaged):
@@ -237,7 +242,3 @@ class Store:
             self.db.query("DELETE FROM roots WHERE name=?", name)
         else:
             self.db.query("INSERT OR REPLACE INTO roots VALUES (?,?,?)", name, kind, oid)
-
-
-def new_run_id() -> str:
-    return os.urandom(6).hex()

@@ -113,11 +113,6 @@ class Commit:
     def __hash__(self) -> int:
         return hash(self.id)
 
-    def _repr_html_(self) -> str:
-        from shepherd.trace import notebook
-
-        return notebook.of_commit(self)
-
     def __repr__(self) -> str:
         return f"<Commit {self.id[:8]} step {self.step}: {str(self.effect)[:60]!r}>"
 
@@ -136,6 +131,15 @@ def origin(commit: Commit) -> Origin:
 def kind(commit: Commit) -> str:
     """The kind of a commit's effect, without the cost of decoding it."""
     return str(commit._data["effect"]["kind"])
+
+
+def is_turn(commit: Commit, frame: str | None = None) -> bool:
+    """Whether a commit is a model's reply: to `frame`, if one is given."""
+    return commit._data["outcome"]["kind"] == Reply.kind and frame in (None, origin(commit).frame)
+
+
+def objects(commit: Commit) -> Source:
+    return commit._source
 
 
 def data(commit: Commit) -> dict[str, Any]:

@@ -132,7 +132,7 @@ class Failed(Outcome):
 
     @classmethod
     def of(cls, error: BaseException) -> Failed:
-        name = f"{type(error).__module__}:{type(error).__qualname__}"
+        name = _name(type(error))
         return cls(name, error.cause, error.hint) if isinstance(error, ShepherdError) else cls(name, str(error))
 
     @property
@@ -162,8 +162,17 @@ class Failed(Outcome):
         return error
 
 
+def as_list(failed: Failed) -> list[str]:
+    """What `Failed(*list)` takes back."""
+    return [failed.error, failed.message, failed.hint]
+
+
+def _name(kind: type[BaseException]) -> str:
+    return vars(kind).get("_recorded_as") or f"{kind.__module__}:{kind.__qualname__}"
+
+
 def _loaded(name: str, base: type[Exception]) -> type[Exception] | None:
     """The exception class of that name among those in memory. A record never causes an import."""
-    if f"{base.__module__}:{base.__qualname__}" == name and "_twin" not in vars(base):
+    if _name(base) == name and "_twin" not in vars(base):
         return base
     return next(filter(None, (_loaded(name, kind) for kind in reversed(type.__subclasses__(base)))), None)

@@ -10,10 +10,12 @@ from itertools import accumulate
 from typing import Any
 
 from shepherd.errors import Damaged, ShepherdError
-from shepherd.runtime import contact, events, history, scope
+from shepherd.history import contact, diffs, events, reports
+from shepherd.runtime import internal
 from shepherd.runtime.run import Run
 from shepherd.runtime.workspace import Workspace
-from shepherd.store.store import RunRow
+from shepherd.sandbox.checkpoint.images import why_no_memory
+from shepherd.store.runs import RunRecord
 from shepherd.trace import summary, tree
 from shepherd.trace.changes import Change
 from shepherd.trace.commit import Commit, work_tree
@@ -27,9 +29,9 @@ Json = dict[str, Any]
 class _Graph:
     """A family's layout, as rows that can be read from any place."""
 
-    def __init__(self, ws: Workspace, family: Sequence[RunRow]) -> None:
+    def __init__(self, ws: Workspace, family: Sequence[RunRecord]) -> None:
         self.family = [(row.id, row.head) for row in family]
-        self.segments, self.heads = history.layout(ws._site.store, family)
+        self.segments, self.heads = reports.layout(internal.history(ws).store, family)
         self.continued = {one.after for one in self.segments if not one.opens}
         self.starts = [0, *accumulate(len(segment.ids) for segment in self.segments)]
         self.index = {
@@ -53,29 +55,29 @@ class Api:
     """`go_on` resumes a run in this process."""
 
     def __init__(self, ws: Workspace, go_on: Callable[[Run], object] = Run.resume) -> None:
-        self._ws, self._site, self._go_on = ws, ws._site, go_on
+        self._ws, self._history, self._go_on = ws, internal.history(ws), go_on
         self._graph: _Graph | None = None
 
     # Looking
 
     def runs(self) -> Json:
         found = []
-        for row in self._site.store.runs() if self._site.exists else ():
-            about = history.describe(self._site, row)
+        for row in self._history.records():
+            about = reports.describe(self._history, row)
             del about["result"]
-            found.append(about | {"origin": history.origin(about), "doing": self._doing(row, about["status"])})
+            found.append(about | {"origin": reports.origin(about), "doing": self._doing(row, about["status"])})
         return {"root": str(self._ws.root), "runs": found}
 
-    def _doing(self, row: RunRow, status: str) -> str:
+    def _doing(self, row: RunRecord, status: str) -> str:
         with suppress(Damaged):  # It has its commit by now, and `gc` took the record.
-            if status == "running" and (pending := events.intents(self._site.store, row.id)):
+            if status == "running" and (pending := events.intents(self._history.store, row.id)):
                 return " ".join(summary.heading(pending[max(pending)][1]))[:300]
         return ""
 
     def rows(self, run: str, start: int, count: int, around: str = "") -> Json:
         """A window on the graph of a run's family: from row `start`, or else `around` a commit."""
-        row, graph = self._site.row(run), self._graph
-        family = history.family(self._site.store, row)
+        row, graph = self._history.record(run), self._graph
+        family = reports.family(self._history.store, row)
         if graph is None or graph.family != [(one.id, one.head) for one in family]:
             graph = self._graph = _Graph(self._ws, family)
         row = next((one for one in family if one.id == row.id), row)
@@ -92,10 +94,10 @@ class Api:
             "rows": rows,
         }
 
-    def _row(self, graph: _Graph, index: int, run: RunRow, ours: dict[int, int]) -> Json:
+    def _row(self, graph: _Graph, index: int, run: RunRecord, ours: dict[int, int]) -> Json:
         number = graph.segment(index)
         segment, at = graph.segments[number], index - graph.starts[number]
-        commit = self._site.store.commit(segment.ids[at])
+        commit = self._history.store.commit(segment.ids[at])
         mine = index <= ours.get(number, -1)
         heads = graph.heads.get(commit.id, [])
         return _brief(commit) | {
@@ -110,17 +112,17 @@ class Api:
     def facts(self, run: str) -> Json:
         found = self._ws.get(run)
         usage = found.usage
-        return {"facts": history.facts(self._site, found._row), "usage": vars(usage) | {"reuse": usage.reuse}}
+        return {"facts": reports.facts(self._history, internal.record(found)), "usage": vars(usage) | {"reuse": usage.reuse}}
 
     def step(self, ref: str) -> Json:
         commit = self._ws.commit(ref)
         sections = [(title, text[: 2 * _TEXT]) for title, text in summary.sections(commit, _TEXT)]
-        facts = history.step_facts(self._site.store, commit)
+        facts = reports.step_facts(self._history.store, commit, why_no_memory(self._history.store, commit))
         return _brief(commit) | {"time": commit.time, "facts": facts, "sections": sections, **self._diffs(commit.changes)}
 
     def browse(self, ref: str, path: str) -> Json:
         """A directory's entries, a link's target or a file's text."""
-        objects, commit = self._site.store.objects, self._ws.commit(ref)
+        objects, commit = self._history.store.objects, self._ws.commit(ref)
         entry = tree.lookup(objects, work_tree(commit), path)
         if entry is None:
             return {"kind": "missing"}
@@ -142,24 +144,28 @@ class Api:
 
     def changes(self, run: str) -> Json:
         found = self._ws.get(run)
-        return self._diffs(found.changes()) | {"ignored": scope.left_out(self._site.store, found.trace[0], found.head)}
+        return self._diffs(found.changes()) | {"ignored": diffs.left_out(self._history.store, found.trace[0], found.head)}
 
     def compare(self, left: str, right: str) -> Json:
         """Two runs' steps since they parted, and how their files differ."""
         runs = [self._ws.get(left), self._ws.get(right)]
         related = runs[0].trace[0] == runs[1].trace[0]
-        shared = history.shared(self._site, runs[0]._row, runs[1].head) if related else -1
+        shared = reports.shared(self._history, internal.record(runs[0]), runs[1].head) if related else -1
         sides = []
         for one in runs:
             line = one.trace
             first = max(shared + 1, len(line) - _ROWS)
             sides.append({"steps": list(map(_brief, line[first:])), "more": first - shared - 1, **self.facts(one.id)})
-        return {"shared": shared, "sides": sides, **self._diffs(scope.between(self._site.store, runs[0].head, runs[1].head))}
+        return {
+            "shared": shared,
+            "sides": sides,
+            **self._diffs(diffs.between(self._history.store, runs[0].head, runs[1].head)),
+        }
 
     def _diffs(self, changes: Sequence[Change]) -> Json:
         found, room = [], 5 * _TEXT
         for change in changes[:_FILES]:
-            text = "".join(scope.patch(self._site.store, [change], binary=False))
+            text = "".join(diffs.patch(self._history.store, [change], binary=False))
             shown = text[: max(min(room, _TEXT), 0)]
             room -= len(shown)
             found.append({"path": change.path, "kind": change.kind, "diff": shown, "cut": shown != text})
@@ -174,8 +180,8 @@ class Api:
         try:
             yield found
         finally:
-            if driver := self._site.local(found.id):
-                driver.rest()
+            if driver := internal.dispatcher(found).local(found.id):
+                driver.close_if_idle()
 
     def _resumed(self, run: Run) -> str:
         """What kept it from going on. The fork or the note stands, so this is no failure."""

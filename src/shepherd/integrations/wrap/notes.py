@@ -11,19 +11,19 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from shepherd.runtime.line import Line
+from shepherd.history.trace import Trace
 from shepherd.trace.commit import Commit, kind
 from shepherd.trace.effects import ModelCall, Say
 from shepherd.trace.outcomes import Failed, Reply
 
 
 class Notes:
-    def __init__(self, line: Line) -> None:
+    def __init__(self, trace: Trace) -> None:
         self._texts: dict[str, str] = {}  # By the step that said each.
         # For each note that was sent: how many messages came before it, and a digest of the last of those.
         self.places: dict[str, list[Any]] = {}
         self._has_tools = False
-        for commit in line:
+        for commit in trace:
             if kind(commit) == Say.kind:
                 self.record(commit)
             elif kind(commit) == ModelCall.kind and isinstance(reply := commit.outcome, Reply):

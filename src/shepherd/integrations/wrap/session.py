@@ -25,8 +25,9 @@ from shepherd.integrations.wrap.gateway import Answer, Gateway
 from shepherd.integrations.wrap.listener import Listener
 from shepherd.integrations.wrap.notes import Notes
 from shepherd.models.wire import Json
-from shepherd.runtime import background
+from shepherd.runtime import internal
 from shepherd.runtime.run import Run
+from shepherd.sandbox.checkpoint.images import why_no_memory
 from shepherd.trace.commit import Origin, state
 from shepherd.trace.effects import Effect, Finish, Say, Shell
 from shepherd.trace.outcomes import Failed, Outcome, Reply, Returned, ShellResult
@@ -50,14 +51,16 @@ class _Open(NamedTuple):
 
 
 class Session:
-    """`start` or `revive`, then `wait`, then `close`. The agent's standard output goes to the descriptor `stdout`."""
+    """An `ExternalAgent`: `start` or `revive`, then `wait`, then `close`.
+
+    The agent's standard output goes to the descriptor `stdout`.
+    """
 
     def __init__(self, run: Run, stdout: int = 1) -> None:
-        site, self._vendors = run._site, upstream.configured()
-        while (driver := site.driver(run.id)) is None:
-            run.close()
+        dispatcher, self._vendors = internal.dispatcher(run), upstream.configured()
+        driver = dispatcher.take_over(run.id, "stopped")
         self._run, self._driver, self._recorder = run, driver, driver.recorder
-        self._private = private = site.backend.name == "overlay"
+        self._private = private = dispatcher.session.backend.name == "overlay"
         self.key = _KEY if private else f"shepherd-{secrets.token_hex(16)}"  # Anyone on the host can reach shared ports.
         self._console = Console(self.key, stdout)
         self._gateway = Gateway(self, self._vendors, None if private else self.key)
@@ -65,7 +68,7 @@ class Session:
         self._ports = Listener(addresses[0], self._gateway.serve), Listener(addresses[1], self._console.serve)
         with self._recorder.turn:
             driver.notes.land()  # Those that a killed driver left.
-        self._notes = Notes(self._recorder.line)
+        self._notes = Notes(self._recorder.trace)
         self._open: list[_Open] = []
         self._asking: set[str] = set()
         self._answered = 0.0
@@ -78,10 +81,6 @@ class Session:
             if self._left.is_set():
                 raise ShepherdError("The run has stopped.")
             yield
-
-    def _set(self, status: str, **info: object) -> None:
-        self._run._site.store.update_run(self._run.id, status, **info)
-        self._run._site.announce()
 
     def _take_over(self) -> None:
         self._recorder.reset()
@@ -110,27 +109,28 @@ class Session:
                 raise ShepherdError(f"Cannot start {argv[0]}: {done.stderr.strip()}.", hint)
             command = Shell(shlex.join(recorder.start.agent))
             self._open.append(_Open(command, ShellResult(), recorder.intend(command, _AGENT)))
-            self._driver.wrapped = self
-            self._set("running")
+            self._driver.attach(self)
 
     def revive(self) -> str | None:
-        """Bring back the agent's process as it was at the head. If that cannot be, give the reason."""
-        sandbox = self._recorder.sandbox
+        """Bring back the agent's process as it was at the head. If that cannot be, leave the run open and say why."""
         with self._turn():
-            held = background.listed(self._run._site, self._run.id)
-            if not any(word.endswith("wrap/relay.py") for process in held for word in process.argv):
-                return "it was not running at this step"
-            if reason := background.why_no_memory(self._recorder.store, self._recorder.line.head):
-                return reason
-            self._take_over()
-            self._driver.wake()
-            if sandbox.restored != "memory":
-                return sandbox.why_restored or "its process was lost"
-            if not self._console.seen.wait(_PATIENCE):
-                return "it did not answer"
-            self._driver.wrapped = self
-            self._set("running", result=None, error=None)
-            return None
+            if reason := self._restore():
+                self._driver.detach("open")
+            else:
+                self._driver.attach(self)
+            return reason
+
+    def _restore(self) -> str | None:
+        sandbox = self._recorder.sandbox
+        if not any(word.endswith("wrap/relay.py") for process in self._run.processes() for word in process.argv):
+            return "it was not running at this step"
+        if reason := why_no_memory(self._recorder.store, self._recorder.trace.head):
+            return reason
+        self._take_over()
+        self._driver.wake()
+        if sandbox.restored != "memory":
+            return sandbox.why_restored or "its process was lost"
+        return None if self._console.seen.wait(_PATIENCE) else "it did not answer"
 
     # For the gateway
 
@@ -198,7 +198,7 @@ class Session:
             if self._open and isinstance(self._open[0].effect, Shell):
                 self._open[0] = self._open[0]._replace(outcome=ShellResult(ended or 0))
             recorder.sandbox.dirty = True
-            if not self._open and (ended is not None or recorder.settle().tree != state(recorder.line.head).tree):
+            if not self._open and (ended is not None or recorder.settle().tree != state(recorder.trace.head).tree):
                 self._open.append(_Open(Finish(), Returned()))
             self._commit()
             for key in self._asking:
@@ -230,11 +230,9 @@ class Session:
         return None
 
     def _end(self, code: int | None) -> int:
-        self._driver.wrapped = None
-        self.leave()
         cause = "Contact with the agent was lost." if code is None else f"The agent exited with code {code}."
         failure = reading.failed(cause, "Fork an earlier step to go on from there.")
-        self._set("finished" if code == 0 else "failed", error=None if code == 0 else [failure.error, cause, failure.hint])
+        self._driver.detach("finished" if code == 0 else "failed", None if code == 0 else failure)
         if code is None:
             raise failure.exception()
         return code

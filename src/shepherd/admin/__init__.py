@@ -1,0 +1,1 @@
+"""Looking after a host and a store: `doctor`, `gc` and `check`."""

@@ -1,0 +1,1 @@
+"""Verbs that set up and maintain Shepherd."""

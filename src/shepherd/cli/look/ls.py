@@ -1,0 +1,42 @@
+"""`shepherd ls`."""
+
+from __future__ import annotations
+
+import time
+from argparse import ArgumentParser, Namespace
+
+from shepherd.cli import common, output, render
+from shepherd.history import reports
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    pass
+
+
+def run(args: Namespace) -> None:
+    history = common.history(args)
+    runs = [reports.describe(history, record) for record in history.records()]
+    if not runs and not args.json:
+        output.note(f"There are no runs in {output.clean(history.root)} yet.")
+        render.suggest((["run", "PROMPT"], "set a model to work"), (["demo"], "see a scripted one first"))
+        return
+    rows = [
+        [
+            output.paint(output.clean(one["name"]), "bold"),
+            render.status(one["status"]),
+            str(one["step"]),
+            _age(one["created"]),
+            output.line(reports.origin(one)),
+            output.line(one["model"] or ""),
+        ]
+        for one in runs
+    ]
+    output.result(args, runs, output.table(rows, ["RUN", "STATUS", "STEPS", "MADE", "FROM", "MODEL"]))
+
+
+def _age(moment: float) -> str:
+    span = time.time() - moment
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if span >= length:
+            return f"{output.count(int(span // length), unit)} ago"
+    return "just now"

@@ -1,0 +1,1 @@
+"""Verbs for a run's background processes."""

@@ -1,0 +1,1 @@
+"""Verbs that keep or drop a run's work."""

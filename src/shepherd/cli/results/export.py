@@ -1,0 +1,72 @@
+"""`shepherd export`."""
+
+from __future__ import annotations
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from shepherd.cli import common, output
+from shepherd.history.trace import Trace
+from shepherd.store.bundles import bundle
+from shepherd.store.worktree import git_export
+from shepherd.trace import export, summary
+from shepherd.trace.commit import Commit
+
+_GOES_WITH = {"all": "git", "force": "git", "ref": "git", "repo": "ref", "since": "bundle"}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN")
+    form = parser.add_mutually_exclusive_group(required=True)
+    form.add_argument("--git", metavar="BRANCH", help="a new branch, with a commit for each step that changed files")
+    form.add_argument("--bundle", metavar="FILE", help="one file that `shepherd import` takes")
+    form.add_argument("--jsonl", action="store_true", help="the events, one on each line of standard output")
+    parser.add_argument("--all", action="store_true", help="with --git: Git-ignored files too")
+    parser.add_argument("--ref", help="with --git: in place of the steps, a branch or a stash that Git made in the run")
+    parser.add_argument("--repo", metavar="DIR", help="with --ref: of this submodule or other repository in the workspace")
+    parser.add_argument("--force", action="store_true", help="with --git: also what `git stash` and the like did in the run")
+    parser.add_argument(
+        "--since", action="append", default=[], metavar="REF", help="with --bundle: leave out what the receiver has"
+    )
+
+
+def run(args: Namespace) -> None:
+    for flag, needs in _GOES_WITH.items():
+        if getattr(args, flag) and getattr(args, needs) is None:
+            raise common.UsageError(f"--{flag} goes with --{needs}.", "See `shepherd export --help`.")
+    output.show_warnings()
+    history = common.history(args)
+    if args.ref:
+        steps = Trace(history.store, history.commit(args.run))
+        oid = git_export.fetch(history.store, history.root, steps, args.git, args.ref, args.repo or ".")
+        text = f"Fetched {output.clean(args.ref)} as the new branch {output.clean(args.git)}."
+        output.result(args, {"branch": args.git, "head": oid}, text)
+        return
+    found = history.record(args.run)
+    if args.jsonl:
+        line, about = history.trace(found), common.record_json(history, found)
+        print(json.dumps({"event": "run", "schema": export.SCHEMA, **about}))
+        for event in export.events(line):
+            print(json.dumps(event))
+    elif args.bundle is not None:
+        sent = bundle.export(history.store, [found], Path(args.bundle), have=[history.commit(ref).id for ref in args.since])
+        text = f"Wrote {found.name} to {output.clean(args.bundle)} ({output.size(sent.size)})."
+        output.result(args, {"file": args.bundle, **sent._asdict()}, text)
+    else:
+
+        def message(commit: Commit) -> str:
+            output.progress("Exporting steps", commit.step)
+            return _message(found.name, commit)
+
+        made = git_export.export(history.store, history.root, history.trace(found), args.git, message, args.all, args.force)
+        text = f"Wrote {output.count(len(made), 'commit')} to the new branch {output.clean(args.git)}."
+        output.result(args, {"branch": args.git, "commits": [{"step": step, "id": oid} for step, oid in made.items()]}, text)
+
+
+def _message(run: str, commit: Commit) -> str:
+    brief = summary.brief(commit)
+    whole = f"{brief.label} {brief.title}" if commit.step else "The uncommitted changes that the run began from"
+    subject = output.line(whole, 72)
+    body = "" if subject == whole else f"{output.clean(whole[:4000])}\n\n"
+    return f"{subject}\n\n{body}Shepherd-Step: {run}@{commit.step}\nShepherd-Commit: {commit.id}\n"

@@ -1,0 +1,1 @@
+"""Verbs that go back to an earlier step."""

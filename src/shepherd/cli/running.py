@@ -1,0 +1,63 @@
+"""What the verbs that act on runs share: the workspace, its grants, and handles on runs."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from typing import Any
+
+from shepherd.cli import common, output
+from shepherd.runtime import internal
+from shepherd.runtime.run import Run
+from shepherd.runtime.tasks.handles import Handle
+from shepherd.runtime.workspace import Workspace
+from shepherd.runtime.workspace import workspace as open_workspace
+from shepherd.trace.commit import Commit
+from shepherd.trace.grants import ReadOnly
+
+
+def workspace(args: Namespace, *, warns: bool = False) -> Workspace:
+    """The workspace that the options mean. It is closed when the verb ends, and Ctrl-C leaves its runs interrupted.
+
+    Warnings are shown for a verb that may run commands, and for one that says it `warns`.
+    """
+    ws = open_workspace(
+        args.root or common.find_root(),
+        store=common.chosen_store(args),
+        backend=getattr(args, "backend", None) or os.environ.get("SHEPHERD_BACKEND") or "auto",
+        image=getattr(args, "image", None),
+        unenforced=getattr(args, "unenforced", False),
+    )
+    internal.dispatcher(ws).session.progress = output.progress
+    if warns or hasattr(args, "backend"):
+        output.show_warnings()
+    args.cleanup.enter_context(ws)
+    return ws
+
+
+def granted(ws: Workspace, args: Namespace) -> list[Handle]:
+    frozen = [ws.repo(within(ws, path), ReadOnly) for path in args.read_only]
+    handles: list[Handle] = [*([] if any(one.path == ws.root for one in frozen) else [ws.repo()]), *frozen]
+    if hosts := [host for value in args.network for host in value.split(",")]:
+        handles.append(ws.network(*("*" if host == "any" else host for host in hosts)))
+    return [*handles, ws.system()] if args.system else handles
+
+
+def within(ws: Workspace, path: str) -> str:
+    """A path as the user typed it, made relative to the root. It starts here, if here is in the workspace."""
+    here = os.getcwd()
+    start = here if os.path.commonpath([here, ws.root]) == str(ws.root) else ws.root
+    return os.path.relpath(os.path.join(start, path), ws.root)
+
+
+def newest(ws: Workspace) -> str:
+    return common.newest(internal.history(ws))
+
+
+def run_json(run: Run) -> dict[str, Any]:
+    return common.record_json(internal.history(run), internal.record(run))
+
+
+def locate(ws: Workspace, ref: str, *, sole: bool = False) -> tuple[Run, Commit]:
+    record, commit = common.locate(internal.history(ws), ref, sole=sole)
+    return ws.get(record.id), commit

@@ -1,0 +1,1 @@
+"""Reading runs: refs, steps, status, events and diffs. Nothing here needs a sandbox."""

@@ -1,0 +1,83 @@
+"""A run's work as a whole: its changes, their diff, and merging them into another run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from shepherd.history.trace import Trace
+from shepherd.store.files.merge import Clash, merge, refusal
+from shepherd.store.objects import Batch
+from shepherd.store.store import Store
+from shepherd.store.worktree.merge_base import common_tree, first_commit, sparing_git
+from shepherd.store.worktree.selection import Scratch, Selection
+from shepherd.trace import patch as patches
+from shepherd.trace import tree
+from shepherd.trace.changes import WORK, Change, work
+from shepherd.trace.changes import changes as tree_changes
+from shepherd.trace.commit import Commit, state, work_tree
+from shepherd.trace.effects import Merge, Start
+from shepherd.trace.objects import Sink, Source
+
+
+def between(store: Store, old: Commit, new: Commit, all: bool = False) -> list[Change]:
+    """What differs between any two commits."""
+    sink, base = Scratch(store.objects), work_tree(old)
+    first = old if old.step == 0 else first_commit(store, old)
+    return list(tree_changes(sink, base, Selection(sink, first, all).between(base, work_tree(new))))
+
+
+def left_out(store: Store, old: Commit, new: Commit) -> int:
+    """How many changes are to Git-ignored files."""
+    return len({c.path for c in between(store, old, new, True)} - {c.path for c in between(store, old, new)})
+
+
+def patch(store: Store, changes: Iterable[Change], binary: bool = True) -> Iterator[str]:
+    """A diff for each change that Git could hold. Without `binary`, binary files are only named."""
+    return filter(None, (patches.patch(store.objects, change, binary) for change in changes))
+
+
+def line_counts(store: Store, change: Change) -> tuple[int, int] | None:
+    return patches.line_counts(store.objects, change)
+
+
+def changes(store: Store, trace: Trace, all: bool) -> list[Change]:
+    return between(store, trace[0], trace.head, all)
+
+
+# Merging
+
+
+def _merge(store: Store, sink: Sink, trace: Trace, world: str, theirs: Commit, all: bool) -> tuple[str, list[Clash]]:
+    """The workspace tree of `world`, the files of `trace`, with the changes of `theirs`."""
+    first, ours, start = first_commit(store, theirs), work(sink, world), trace[0].effect
+    assert isinstance(start, Start)
+    base = common_tree(store, sink, [trace.head.id], theirs, first)
+    wanted = sparing_git(sink, base, Selection(sink, first, all).between(base, work_tree(theirs)), work_tree(trace[0]))
+    result, clashes = merge(sink, base, ours, wanted)
+    closed = [change.path for change in tree_changes(sink, ours, result) if not start.policy.access(change.path)]
+    return result, clashes + [Clash(path, "changed there, and not writable here") for path in closed]
+
+
+def conflicts(store: Store, ours: Trace, theirs: Trace, all: bool, staged: tuple[Source, str] | None = None) -> list[Clash]:
+    """`staged` is a tree of volumes that is ahead of our head, and where to read it."""
+    source, world = staged or (store.objects, state(ours.head).tree)
+    return _merge(store, Scratch(source), ours, world, theirs.head, all)[1]
+
+
+def _require(clashes: list[Clash]) -> None:
+    if clashes:
+        raise refusal("The two runs conflict", clashes, "Make these agree in either run, and merge again.")
+
+
+def require_mergeable(store: Store, ours: Trace, theirs: Trace, all: bool) -> None:
+    _require(conflicts(store, ours, theirs, all))
+
+
+def merged(store: Store, batch: Batch, trace: Trace, world: str, effect: Merge) -> str:
+    """The tree of volumes `world` after a merge."""
+    batch.hold_gc()  # The other run may be discarded before this step is published.
+    result, clashes = _merge(store, batch, trace, world, store.commit(effect.commit), effect.all)
+    _require(clashes)
+    top = tree.child(batch, world, WORK)
+    assert top
+    return tree.update(batch, world, {WORK: top._replace(id=result)})

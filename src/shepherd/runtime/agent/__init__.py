@@ -1,0 +1,1 @@
+"""In the driver: the agent loop, which runs a task that has no body."""

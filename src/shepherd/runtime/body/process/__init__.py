@@ -1,0 +1,1 @@
+"""All that runs in a body's own process."""

@@ -1,0 +1,87 @@
+"""Making a run: from the user's directory, or as a branch of another."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from shepherd.runtime.engine.binding import Binding
+from shepherd.runtime.engine.session import Session
+from shepherd.runtime.tasks.handlers import with_installed
+from shepherd.sandbox.rootfs import unpack
+from shepherd.store import location, migrate
+from shepherd.store.objects import Batch
+from shepherd.store.runs import RunInfo, RunRecord, Source, new_run_id
+from shepherd.store.worktree.snapshot import snapshot
+from shepherd.trace.commit import Commit, Origin, State, write_commit
+from shepherd.trace.effects import Start
+from shepherd.trace.outcomes import Returned
+
+
+def from_directory(session: Session, name: str | None, start: Start, binding: Binding, image: Path | None) -> str:
+    """Snapshot the user's files as step 0 of a new run. Gives its id."""
+    root, store = session.history.root, session.history.store
+    if name is not None:
+        store.check_name(name)
+    store.keep_reserve()
+    location.point(root, store.directory)
+    if migrate.destination(root, store.directory):
+        say = "`git clean -x` would delete the runs in %s. `shepherd migrate` moves them to a safe place."
+        logging.getLogger("shepherd").warning(say, store.directory)
+    with store.batch() as batch:
+        start = replace(start, image=unpack.load(store, batch, image, session.progress) if image else None)
+        info = RunInfo("", enforced=session.backend.enforcement(start))
+        first = snapshot(store, batch, root, start.policy, session.progress, alone=bool(image))
+        return from_tree(session, batch, name, replace(start, outside=first.outside), first.tree, binding, info)
+
+
+def from_tree(
+    session: Session,
+    batch: Batch,
+    name: str | None,
+    start: Start,
+    tree: str,
+    binding: Binding,
+    info: RunInfo,
+    anchor: str | None = None,
+) -> str:
+    """Commit step 0 of a new run, with a seed of its own. Gives its id."""
+    store, run, start = session.history.store, new_run_id(), replace(start, seed=int.from_bytes(os.urandom(6)))
+    oid, _ = write_commit(batch, None, start, Returned(), State(tree), Origin(), time=time.time())
+    stem = start.task["name"] if start.task else os.path.basename(start.agent[0]) if start.agent else "run"
+    with batch.publish():
+        store.index_commit(oid, None, 0, run, anchor)
+        store.add_run(run, name, stem, oid, "paused" if start.task else "open", binding.noted_in(info._replace(start=oid)))
+    session.bindings[run] = binding
+    return run
+
+
+def branch(
+    session: Session,
+    source: RunRecord,
+    commit: Commit,
+    name: str | None,
+    how: Literal["fork", "replay"],
+    change: Callable[[RunInfo], RunInfo] = lambda info: info,
+) -> str:
+    """A new run whose head is `commit`. It is one row in the index, and nothing more until it takes a step."""
+    history, run, old = session.history, new_run_id(), source.info
+    start, binding = history.start(source), session.binding(source.id)
+    handlers = with_installed(binding.handlers)
+    info = change(RunInfo(old.start, task=old.task, model=old.model, models=old.models, handlers=old.handlers))
+    info = info._replace(
+        handlers=tuple(dict.fromkeys([*info.handlers, *(one.name for one in handlers if one.required)])),
+        source=Source(source.id, commit.id, how),
+        enforced=session.backend.enforcement(start),
+        imported=old.imported,
+    )
+    stem = f"{source.name.partition('-fork')[0]}-{how}"
+    history.store.add_run(run, name, stem, commit.id, "paused" if start.task else "open", info)
+    session.bindings[run] = replace(binding, handlers=handlers, error=None)
+    history.remember(run, history.trace(source).to(commit))
+    return run

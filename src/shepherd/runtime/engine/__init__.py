@@ -1,0 +1,1 @@
+"""In the driver: one run's life, and the execution of its task."""

@@ -1,0 +1,1 @@
+"""In the driver: giving recorded steps back to a task that runs again."""

@@ -1,0 +1,1 @@
+"""In the driver: one step, from its intent to its commit."""

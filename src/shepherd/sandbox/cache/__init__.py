@@ -1,0 +1,1 @@
+"""In the driver: cached layers, their integrity, and the size of all caches."""

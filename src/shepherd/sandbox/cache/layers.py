@@ -1,0 +1,217 @@
+"""The cache of overlay layers. An anchor is a tree for which a stack of layers is ready.
+
+Any other tree is one small layer away from a nearby anchor. Layers are never synced, so the cache
+is kept apart for each boot: one that a power cut may have torn is never used.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+from shepherd.errors import Damaged
+from shepherd.sandbox import janitor
+from shepherd.sandbox.cache.integrity import Stamps, matches
+from shepherd.store.cache import overlay_name
+from shepherd.store.files import checkout
+from shepherd.store.locks import Lock
+from shepherd.store.store import Store
+from shepherd.store.worktree.snapshot import Progress
+from shepherd.trace.changes import WORK, work
+from shepherd.trace.objects import Source
+from shepherd.trace.tree import EMPTY, compare, lookup
+
+MAX_LAYERS = 10
+_SLACK = 5  # A fork or a revert leaves compaction to the next seal, unless it is this far over.
+
+
+class Layer(NamedTuple):
+    """`tree` is what the stack gives up to here, `weight` counts entries, `volumes` are those it changes."""
+
+    name: str
+    tree: str
+    weight: int
+    volumes: list[str]
+
+
+Stack = list[Layer]  # From the bottom up.
+
+
+class Layers:
+    def __init__(self, store: Store, progress: Progress | None = None) -> None:
+        self._store, self._progress = store, progress
+        self.subdirectory = ""
+
+    @property
+    def directory(self) -> str:
+        return f"{self._store.cache.directory}/{overlay_name()}{self.subdirectory}"
+
+    @property
+    def stamps(self) -> Stamps:
+        return Stamps(self.directory)
+
+    def drop_damaged(self, source: Source, stack: Iterable[Layer], *, now: bool = False) -> int:
+        """Drop those layers that something has changed, and count them. A stack that lacks one is built again."""
+        stamps = self.stamps
+        bad = [one for one in stack if not stamps.is_whole(one.name, partial(self._is_right, source, one), now=now)]
+        for layer in bad:
+            stamps.drop(layer.name)
+        return len(bad)
+
+    def _is_right(self, source: Source, layer: Layer, path: str) -> bool:
+        with suppress(Damaged):
+            return matches(f"{self.directory}/{layer.name}/{path}", lookup(source, layer.tree, path))
+        return False
+
+    def holds(self, source: Source, stack: Stack, path: str) -> bool:
+        """Whether a file that the stack should give is there, and is as it was written."""
+        for layer in reversed(stack):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                try:
+                    changed = os.lstat(f"{self.directory}/{layer.name}/{path}").st_ctime_ns
+                except PermissionError:
+                    return True
+                return changed <= self.stamps.get(layer.name)[0] or self._is_right(source, layer, path)
+        return False
+
+    def all(self) -> list[Layer]:
+        """The layers that any anchor uses."""
+        found: dict[str, Layer] = {}
+        with suppress(FileNotFoundError):
+            for anchor in os.listdir(f"{self.directory}/anchors"):
+                found |= {layer.name: layer for layer in self.find(anchor, used=False) or ()}
+        return list(found.values())
+
+    def new_directory(self, kind: str) -> str:
+        """Make a directory under `layers` or `live`, and give its path relative to the cache."""
+        name = f"{kind}/{os.urandom(6).hex()}"
+        try:
+            os.mkdir(f"{self.directory}/{name}")
+        except FileNotFoundError:
+            os.makedirs(f"{self.directory}/{name}")
+        return name
+
+    def find(self, anchor: str | None, *, used: bool = True) -> Stack | None:
+        directory = self.directory
+        with suppress(OSError, ValueError, TypeError, IndexError), open(f"{directory}/anchors/{anchor}", "rb") as file:
+            stack = [Layer(*layer) for layer in json.load(file)]
+            if all(os.path.isdir(f"{directory}/{layer.name}") for layer in stack) and anchor in ("latest", stack[-1].tree):
+                if used:
+                    os.utime(file.fileno())  # `gc` drops the anchors that were used longest ago.
+                return stack
+        return None
+
+    def stack(self, source: Source, tree: str, near: Iterable[str | None], first: str) -> Stack:
+        """The layers for `tree`, built if need be. `near` are trees of earlier steps; `first` is step 0's."""
+        if found := self.find(tree):
+            return found
+        if base := next(filter(None, map(self.find, near)), None):
+            with suppress(Damaged):  # The anchor's own tree may have been collected.
+                return self._push(source, base, self._build(source, base, tree))
+        with self._store.lock("layers"):  # Siblings that start together wait for one copy.
+            base = self.find(first) or self._first(source, first)
+        return base if tree == first else self._push(source, base, self._build(source, base, tree))
+
+    def begin(self, source: Source, tree: str, anchor: str | None) -> Stack | None:
+        """A stack whose top layer is yet to `fill`, if only the workspace differs between `anchor` and `tree`."""
+        if os.path.exists(f"{self.directory}/anchors/{tree}") or not (base := self.find(anchor)):
+            return None
+        if len(base) >= MAX_LAYERS + _SLACK or not source.has(base[-1].tree):
+            return None
+        if [name for name, _, _ in compare(source, base[-1].tree, tree)] != [WORK]:
+            return None
+        os.mkdir(f"{self.directory}/{(name := self.new_directory('layers'))}/{WORK.decode()}")
+        return [*base, Layer(name, tree, 0, [WORK.decode()])]
+
+    def fill(self, source: Source, begun: Stack) -> Stack:
+        *base, top = begun
+        path = os.fsencode(f"{self.directory}/{top.name}/") + WORK
+        weight = checkout.write_layer(source, path, work(source, base[-1].tree), work(source, top.tree))
+        return self._push(source, base, top._replace(weight=weight + 1))
+
+    def _first(self, source: Source, tree: str) -> Stack:
+        """A snapshot is mostly the snapshot before it."""
+        base = self.find("latest") or []
+        try:
+            layer = self._build(source, base, tree, progress=self._counter())
+        except Damaged:
+            layer = self._build(source, base := [], tree, progress=self._counter())
+        self._register("latest", stack := self._push(source, base, layer))
+        return stack
+
+    def _counter(self) -> Callable[[int], None] | None:
+        progress, total = self._progress, 0
+
+        def count(more: int) -> None:
+            nonlocal total
+            assert progress
+            progress("Copying files", total := total + more)
+
+        return count if progress else None
+
+    def _build(
+        self,
+        source: Source,
+        base: Stack,
+        tree: str,
+        donors: Iterable[Layer] = (),
+        progress: Callable[[int], None] | None = None,
+    ) -> Layer:
+        name = self.new_directory("layers")
+        path = os.fsencode(f"{self.directory}/{name}")
+        links = [os.fsencode(f"{self.directory}/{donor.name}") for donor in donors]
+        try:
+            weight = checkout.write_layer(source, path, base[-1].tree if base else EMPTY, tree, links, progress)
+        except BaseException:
+            checkout.remove(path)
+            raise
+        return Layer(name, tree, weight, [os.fsdecode(volume) for volume in os.listdir(path)])
+
+    def adopt(self, source: Source, base: Stack, upper: str, tree: str, weight: int, volumes: list[str]) -> None:
+        """Seal an upper directory, which nothing writes any more, as the layer that gives `tree`."""
+        with self.guarded():
+            if not self.find(tree):
+                os.rename(upper, f"{self.directory}/{(name := self.new_directory('layers'))}")
+                base = self.find(base[-1].tree) or base  # It may have been compacted since it was mounted.
+                if len(self._push(source, base, Layer(name, tree, weight, volumes))) > MAX_LAYERS:
+                    janitor.later(lambda: self._compact(source, tree))
+
+    def _compact(self, source: Source, tree: str) -> None:
+        with self.guarded():
+            if stack := self.find(tree):
+                self._push(source, stack[:-1], stack[-1], slack=0)
+
+    def guarded(self) -> Lock:
+        """A shared lock, held, so that `gc` sees a new layer with its anchor or its user, or not at all."""
+        (guard := self._store.cache.guard()).acquire(shared=True)
+        return guard
+
+    def _push(self, source: Source, base: Stack, layer: Layer, slack: int = _SLACK) -> Stack:
+        stack = [*base, layer]
+        if slack:  # Otherwise it is an old layer, whose stack is being compacted.
+            self.stamps.set(layer.name, layer.weight)
+        if len(stack) > MAX_LAYERS + slack:
+            # Merge from the top while the next layer is of like weight, so each file is linked O(log n) times.
+            above = list(accumulate(layer.weight for layer in reversed(stack)))
+            count = next((n for n in range(2, len(stack)) if stack[-n - 1].weight > 2 * above[n - 1]), len(stack))
+            kept, merged = stack[:-count], stack[-count:]
+            donors = [] if self.drop_damaged(source, merged, now=True) else merged[::-1]
+            try:
+                stack = [*kept, self._build(source, kept, layer.tree, donors)]
+            except Damaged:
+                stack = [self._build(source, [], layer.tree, donors)]
+            self.stamps.set(stack[-1].name, stack[-1].weight)
+        self._register(layer.tree, stack)
+        return stack
+
+    def _register(self, anchor: str, stack: Stack) -> None:
+        if not os.path.isdir(anchors := f"{self.directory}/anchors"):
+            os.makedirs(anchors, exist_ok=True)
+        with open(temporary := f"{anchors}/new-{os.urandom(6).hex()}", "w") as file:
+            file.write(json.dumps(stack))
+        os.rename(temporary, f"{anchors}/{anchor}")

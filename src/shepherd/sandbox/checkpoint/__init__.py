@@ -1,0 +1,1 @@
+"""In the driver: a commit's background processes, and the images of their memory."""

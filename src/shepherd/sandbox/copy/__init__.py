@@ -1,0 +1,1 @@
+"""In the driver: the copy backend."""

@@ -1,0 +1,1 @@
+"""All that runs in a keeper, the process that supervises one live run."""

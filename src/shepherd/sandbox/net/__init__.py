@@ -1,0 +1,1 @@
+"""In the driver: the proxy that enforces network grants."""

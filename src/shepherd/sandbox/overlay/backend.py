@@ -1,0 +1,383 @@
+"""The overlay backend: namespaces of its own for each live run, over shared read-only layers.
+
+A step scans the upper directory, which stays mounted. Once that has grown, it is sealed as a layer
+and the run comes up afresh on the taller stack. So a step pays for no mount, and a fork pays only
+for what changed since the last seal.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from shepherd.errors import ShepherdError, Unavailable
+from shepherd.sandbox import janitor, limits
+from shepherd.sandbox.base import MOVE_AT_MOST, Entrance, Sandbox
+from shepherd.sandbox.cache import budget, integrity
+from shepherd.sandbox.cache.layers import Layers, Stack
+from shepherd.sandbox.checkpoint import processes
+from shepherd.sandbox.checkpoint.images import Images, Missing, find_criu
+from shepherd.sandbox.keeper import mounts
+from shepherd.sandbox.launcher import Keeper, zygote
+from shepherd.sandbox.overlay import plan
+from shepherd.sandbox.rootfs import host
+from shepherd.store.database import disk_error
+from shepherd.store.files import checkout
+from shepherd.store.files.scan import Scanner
+from shepherd.store.locks import Lock
+from shepherd.store.objects import Batch
+from shepherd.store.store import Store
+from shepherd.store.worktree.snapshot import Progress
+from shepherd.trace import tree
+from shepherd.trace.changes import OVER_HOST
+from shepherd.trace.commit import State
+from shepherd.trace.effects import Start
+from shepherd.trace.grants import Policy
+
+SEAL_AT = 40  # Entries in the upper directory.
+_REST_NS = 50_000_000  # After so long with no command, the layers are checked again before the next.
+_ANCHOR_AT = 200  # New entries in one that cannot be sealed.
+
+
+class OverlayBackend:
+    name = "overlay"
+
+    def __init__(self, store: Store, progress: Progress | None = None, *, unenforced: bool = False) -> None:
+        self.store, self._unenforced = store, unenforced
+        self.layers = Layers(store, progress)
+
+    def sandbox(self, start: Start, first: str, state: State, anchor: str | None) -> Sandbox:
+        return Overlay(self.layers, self.store, start, first, state, anchor)
+
+    def launch(self, argv: list[str], env: dict[str, str], fds: Sequence[int]) -> None:
+        shim = host.shim()
+        zygote().launch(argv, env | ({"LD_PRELOAD": shim} if shim else {}), fds)
+
+    def enforcement(self, start: Start) -> dict[str, Any]:
+        return plan.enforcement(start, unenforced=self._unenforced)
+
+
+@dataclass
+class _Mounted:
+    """A sandbox that is up. `scratch` holds its upper directories, and is locked while it lives."""
+
+    keeper: Keeper
+    side: Keeper  # The same one, for sockets.
+    stack: Stack
+    scratch: str
+    lock: Lock
+    scanners: dict[bytes, Scanner] = field(default_factory=dict)
+    fds: dict[bytes, int] = field(default_factory=dict)
+    image: str | None = None  # Of the last dump.
+    mapped: set[bytes] = field(default_factory=set)  # As of the last freeze.
+    anchored: int = 0  # The weight when the anchor last moved.
+    made: int = field(default_factory=time.time_ns)
+    scanned: int = 0  # When the upper directories were last scanned, in nanoseconds.
+    entered: bool = False  # Whether a task's process may write in them between two steps.
+
+    def is_untouched(self) -> bool:
+        """Whether nothing has changed in the upper directories since the last scan."""
+        upper = f"{self.scratch}/upper"
+        return os.path.isdir(upper) and not (self.scanned and any(integrity.newer(upper, self.scanned)))
+
+    @property
+    def weight(self) -> int:
+        return sum(scanner.count for scanner in self.scanners.values())
+
+    def clear_away(self) -> None:
+        """Whoever drops the last descriptor on a mount waits for the kernel to take it apart."""
+        self.keeper.close()
+        self.side.close()
+        for fd in self.fds.values():
+            os.close(fd)
+        with self.lock:
+            checkout.remove(self.scratch)
+
+
+def _first_changes(batch: Batch, beneath: str, old: str, new: str) -> Iterator[str]:
+    """The files that a step changed and that were till then as in the layers `beneath`, and so were copied from there."""
+    for name, before, after in tree.compare(batch, old, new):
+        if before and after and (lower := tree.child(batch, beneath, name)):
+            if before.is_dir:
+                inner = _first_changes(batch, tree.inside(lower), before.id, tree.inside(after))
+                yield from (f"{os.fsdecode(name)}/{path}" for path in inner)
+            elif before.kind == tree.FILE and lower == before:
+                yield os.fsdecode(name)
+
+
+class Overlay(Sandbox):
+    def __init__(self, layers: Layers, store: Store, start: Start, first: str, state: State, anchor: str | None) -> None:
+        super().__init__(store, start, first, state, anchor)
+        self._layers = layers
+        self._images = Images(layers.directory)
+        self._mounted: _Mounted | None = None
+        self._damaged = 0  # Mounts in a row that met a damaged layer.
+        self._was_busy = False  # Whether `restore` ended processes, so that `release` must bring the state's back.
+
+    def environment(self, policy: Policy) -> dict[str, str]:
+        return plan.environment(self.start, policy)
+
+    def up(self) -> tuple[str, str]:
+        self._live()
+        return plan.root(self.start), mounts.EXCHANGE
+
+    def _live(self) -> _Mounted:
+        if self._mounted is None:
+            guard = self._layers.guarded()
+            try:
+                while not self._mount():
+                    self.dirty = True
+                    self.down()
+                if self.state.processes:
+                    self._revive(processes.read(self.store.objects, self.state.processes))
+            except BaseException as error:
+                self.dirty = True
+                self.down()
+                if not isinstance(error, OSError):
+                    raise
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise disk_error(error, self.store.directory) from error
+                raise Unavailable(f"Cannot set up the run's files: {error.strerror}.", "Run `shepherd doctor`.") from error
+            finally:
+                guard.release()
+        assert self._mounted
+        return self._mounted
+
+    def _mount(self) -> bool:
+        """Tells whether the layers were whole. If not, the damaged ones were dropped."""
+        objects, cache = self.store.objects, self._layers.directory
+        keeper = zygote().keeper()
+        # With the whole root granted, mounting looks nothing up in it, so its top layer can be written meanwhile.
+        whole = [path for path, _ in self.start.policy.paths] == ["."]
+        begun = self._layers.begin(objects, self.state.tree, self.anchor) if whole else None
+        stack = begun or self._layers.stack(objects, self.state.tree, [self.anchor], self.first)
+        scratch = self._layers.new_directory("live")
+        side, theirs = socket.socketpair()
+        mounted = self._mounted = _Mounted(keeper, Keeper(side), stack, f"{cache}/{scratch}", Lock(f"{cache}/{scratch}"))
+        os.mkdir(f"{mounted.scratch}/upper")
+        volumes = {}
+        for name in plan.volumes(self.start):
+            volume, entry = name.decode(), tree.child(objects, self.state.tree, name)
+            assert entry
+            os.mkdir(f"{mounted.scratch}/{volume}")
+            os.mkdir(upper := f"{mounted.scratch}/upper/{volume}")
+            checkout.set_attributes(upper, entry)
+            mounted.scanners[name] = Scanner(upper, layer=True, over_host=name in OVER_HOST)
+            volumes[volume] = [f"{layer.name}/{volume}" for layer in reversed(stack) if volume in layer.volumes]
+        wanted = plan.for_keeper(self.store, self._layers, self.start)
+        with theirs:
+            keeper.post("mount", [theirs.fileno()], plan=wanted | {"cache": cache, "scratch": scratch, "volumes": volumes})
+        mounted.lock.acquire()
+        with open(f"{mounted.scratch}/layers", "w") as file:  # For `gc`, which cannot look until the guard is released.
+            file.write("\n".join(layer.name for layer in stack))
+        if begun:
+            mounted.stack = self._layers.fill(objects, begun)
+        if self._layers.drop_damaged(objects, stack[:-1] if begun else stack):  # While the keeper mounts.
+            self._damaged += 1
+            if self._damaged > 3:
+                raise ShepherdError(f"Something keeps changing the files in {cache}.", "Stop it, or set XDG_CACHE_HOME.")
+            return False
+        reply, fds = keeper.reply()
+        self._damaged = 0
+        mounted.fds = dict(zip(map(os.fsencode, reply["volumes"]), fds, strict=True))
+        self.anchor = self.state.tree
+        self.generation += 1
+        self._came_up()
+        return True
+
+    def _verify(self) -> None:
+        if (mounted := self._mounted) is None or self.busy or mounted.entered:
+            return
+        rested = time.time_ns() - max(mounted.scanned, mounted.made) > _REST_NS
+        if not mounted.is_untouched() or (rested and self._layers.drop_damaged(self.store.objects, mounted.stack)):
+            self.dirty = True
+            self.down()
+
+    def _revive(self, record: processes.Report) -> None:
+        """Bring a record's processes back: with their memory if that can be done, and else by starting them again."""
+        keeper = self._live().keeper
+        if record["processes"]:
+            try:
+                if "image" not in record:
+                    raise Missing(record.get("why", "they were recorded with no image"))
+                criu, most = find_criu(), limits.current()._asdict()
+                with self._images.read(record["image"]) as image, self._images.ways() as ways:
+                    keeper.call("restore", [*ways, image], criu=criu, logs=record["logs"], limits=most)
+                    os.utime(image)
+            except Missing as missing:
+                why = str(missing)
+            except OSError as error:
+                why = f"CRIU could not restore them ({error.strerror})"
+            else:
+                keeper.post("thaw")
+                self.busy, self.restored, self.why_restored = True, "memory", None
+                return
+        keeper.call("resume", logs=record["logs"], last=max((one["pid"] for one in record["processes"]), default=0))
+        if record["processes"]:
+            self.restored, troubles = processes.restart(self, record, lambda: keeper.call("look")[0])
+            self.why_restored = "; ".join([why, *troubles])
+
+    def look(self) -> processes.Report | None:
+        return self._call("look")[0] if self._mounted else None
+
+    def _call(self, op: str, **arguments: Any) -> tuple[dict[str, Any], list[int]]:
+        try:
+            return self._live().keeper.call(op, **arguments)
+        except OSError as error:
+            raise self._failure(error) from error
+
+    def _run(self, policy: Policy, **command: Any) -> tuple[dict[str, Any], str]:
+        reply, _ = self._call("run", policy=policy.to_json(), **command)
+        zygote().prepare(lambda: plan.host_home(host.home()))
+        return reply, self._live().scratch
+
+    def entrance(self, policy: Policy) -> Entrance:
+        self._live().entered = True
+        return Entrance(self.start.root, self._call("entrance", policy=policy.to_json())[1])
+
+    def tcp_socket(self) -> socket.socket:
+        return socket.socket(fileno=self._live().side.call("tcp_socket")[1][0])
+
+    def tcp_socket_if_up(self) -> socket.socket | None:
+        if mounted := self._mounted:
+            with suppress(ShepherdError):
+                return socket.socket(fileno=mounted.side.call("tcp_socket")[1][0])
+        return None
+
+    def _capture(self, batch: Batch) -> State:
+        if self._mounted is None:
+            return self.state
+        record, reread = None, set()
+        if self.busy or self.state.processes:
+            report = self._call("freeze")[0]
+            self.busy, reread = report["busy"], report["mapped"] | self._mounted.mapped
+            self._mounted.mapped = report["mapped"]
+            record = processes.write(batch, self, self.start.root, report, **(self._dump(report) if self.busy else {}))
+        return self.state._replace(tree=self._scan(batch, reread), processes=record)
+
+    def _dump(self, report: processes.Report) -> dict[str, str]:
+        """Have the keeper write an image while we go on. The processes stay frozen until it has."""
+        mounted = self._live()
+        if not (report["same"] and mounted.image and self._images.has(mounted.image)):
+            try:
+                if any("policy" in one for one in report["processes"]):
+                    raise Missing("some are in a nested task's jail, which an image cannot hold")
+                if any(name.startswith(b"SYSV") for name in report["mapped"]):
+                    raise Missing("they use System V shared memory, which an image cannot hold")
+                home = self.command_environment(self.start.policy)["HOME"]
+                criu, watched = find_criu(), [plan.root(self.start), "/tmp", home]
+                with self._images.new() as (mounted.image, image), self._images.ways() as ways:
+                    mounted.keeper.post("dump", [*ways, image], criu=criu, bash=self.bash(), watched=watched)
+            except (Missing, OSError) as error:
+                mounted.image = None
+                return {"why": str(error)}
+        assert mounted.image
+        return {"image": mounted.image}
+
+    def _scan(self, batch: Batch, reread: Collection[bytes] = ()) -> str:
+        mounted = self._live()
+        beneath = mounted.stack[-1].tree
+        found = {
+            name: scanner.scan(batch, tree.inside(tree.child(batch, beneath, name)), reread)
+            for name, scanner in mounted.scanners.items()
+        }
+        mounted.scanned = time.time_ns()
+        world = tree.update(batch, self.state.tree, found)
+        for path in _first_changes(batch, beneath, self.state.tree, world):
+            if not self._layers.holds(batch, mounted.stack, path):
+                self._layers.drop_damaged(batch, mounted.stack, now=True)
+                cause = f"The cached copy of {path.partition('/')[2]} was changed from outside the run."
+                raise ShepherdError(cause, "The step was dropped, and so was that cache. Run the step again.")
+        return world
+
+    def release(self, *, may_move: bool) -> None:
+        was_busy, self._was_busy = self._was_busy, False
+        if self.busy:
+            self._live().keeper.post("thaw")
+            self._anchor_anew()
+        elif was_busy and self.state.processes:
+            self._live()
+        elif may_move and self._mounted and self._mounted.weight >= SEAL_AT:
+            self.down()
+
+    def _anchor_anew(self) -> None:
+        """An upper directory that is in use cannot be sealed. Once much is new in it, forks get a copy to share."""
+        if (mounted := self._live()).weight - mounted.anchored >= _ANCHOR_AT:
+            mounted.anchored = mounted.weight
+            with suppress(OSError, ShepherdError), self._layers.guarded():  # Layers are only a cache.
+                self._layers.stack(self.store.objects, self.state.tree, [self.anchor], self.first)
+                self.anchor = self.state.tree
+
+    def _restore(self, batch: Batch, state: State, anchor: str | None) -> None:
+        if self._mounted and not (self.busy or state.processes or self.state.processes):
+            with suppress(OSError, ShepherdError):
+                if self._move(batch, self.capture(batch).tree, state.tree):
+                    return
+            self.dirty = True
+        busy = self.busy or self._was_busy
+        self.down()
+        self.anchor, self._was_busy = anchor, busy
+
+    def _move(self, batch: Batch, old: str, new: str) -> bool:
+        """Rewrite a few files through the mounts, which task processes then need not leave."""
+        volumes = list(tree.compare(batch, old, new))
+        size = sum(1 for _ in islice(tree.differences(batch, old, new), MOVE_AT_MOST))
+        if size == MOVE_AT_MOST or any(name in OVER_HOST for name, _, _ in volumes):
+            return False
+        if not plan.may_move(batch, self.start, new):
+            return False
+        self._write(batch, volumes)
+        return self._scan(batch) == new
+
+    def _write(self, batch: Batch, volumes: Sequence[tree.Pair]) -> None:
+        for name, before, after in volumes:
+            checkout.move(batch, b"/proc/self/fd/%d/." % self._live().fds[name], before, after)
+
+    def has_layers(self, anchor: str) -> bool:
+        return bool(self._layers.find(anchor))
+
+    def put(self, batch: Batch, target: str) -> None:
+        if self._mounted is None and not self.state.processes:
+            self.state = self.state._replace(tree=target)
+        else:
+            self._call("outdate")
+            self.dirty = True
+            self._write(batch, list(tree.compare(batch, self.state.tree, target)))
+
+    def abort(self) -> None:
+        if mounted := self._mounted:
+            mounted.keeper.abort()
+
+    def down(self) -> None:
+        mounted, self._mounted, self._was_busy = self._mounted, None, False
+        if mounted is None:
+            self.dirty = False
+            return
+        self._going_down()
+        if self.busy:
+            with suppress(ShepherdError):
+                mounted.keeper.call("kill")
+        if self.dirty:  # A command may be running.
+            mounted.keeper.abort()
+        with suppress(OSError, ShepherdError):  # Layers are only a cache.
+            self._seal(mounted)
+        janitor.later(mounted.clear_away)
+        budget.soon(self.store.cache)
+        self.dirty = self.busy = False
+        self.generation += 1
+
+    def _seal(self, mounted: _Mounted) -> None:
+        scanners = mounted.scanners
+        exact = not (self.dirty or self.busy or any(scanner.saw_socket for scanner in scanners.values()))
+        if exact and mounted.weight and mounted.is_untouched() and self.store.objects.has(self.state.tree):
+            used = [name.decode() for name, scanner in scanners.items() if scanner.count]
+            upper = f"{mounted.scratch}/upper"
+            self._layers.adopt(self.store.objects, mounted.stack, upper, self.state.tree, mounted.weight, used)
+            self.anchor = self.state.tree

@@ -1,0 +1,1 @@
+"""Runs in one file, for moving them between stores."""

@@ -1,0 +1,1 @@
+"""Trees and directories: scanning one into the other, checking out, and merging."""

@@ -1,0 +1,1 @@
+"""The user's directory and its Git repository. No other code reads or writes them."""

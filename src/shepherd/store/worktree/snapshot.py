@@ -1,0 +1,150 @@
+"""A run's first tree, taken from the user's directory. That directory is only ever read here."""
+
+from __future__ import annotations
+
+import logging
+import marshal
+import os
+from collections.abc import Callable, Container
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from shepherd.errors import ShepherdError
+from shepherd.store import repository
+from shepherd.store.files.scan import Scanner
+from shepherd.store.ignore import Index
+from shepherd.store.location import NAME
+from shepherd.store.objects import Batch
+from shepherd.store.repository import Repository
+from shepherd.store.store import Store
+from shepherd.trace import tree
+from shepherd.trace.changes import GIT, HOME, SYSTEM, TMP, WORK
+from shepherd.trace.grants import Policy
+from shepherd.trace.objects import object_id
+from shepherd.trace.patch import listed
+from shepherd.trace.tree import DIR, EMPTY, Entry
+
+Progress = Callable[[str, int], None]
+_EMPTY_DIRECTORY = Entry(DIR, 0o755, EMPTY)
+
+
+class Snapshot(NamedTuple):
+    """`outside` lists the directories beyond the root that the `git` volume holds, in order."""
+
+    tree: str
+    outside: tuple[str, ...]
+
+
+def snapshot(
+    store: Store, batch: Batch, root: Path, policy: Policy, progress: Progress | None = None, *, alone: bool = False
+) -> Snapshot:
+    """The parts of `root` that `policy` grants, what Git needs from beyond them, and empty volumes for the rest.
+
+    With `alone`, a root that is a folder of a repository comes without the rest of that.
+    """
+    batch.hold_gc()
+    edits: dict[bytes, Entry | None] = dict.fromkeys((WORK, SYSTEM, GIT), _EMPTY_DIRECTORY)
+    edits |= {TMP: Entry(DIR, 0o1777, EMPTY), HOME: Entry(DIR, 0o700, EMPTY)}
+    unreadable: list[bytes] = []
+
+    def scan(path: Path, skip: Container[bytes] = ()) -> Entry:
+        return scan_directory(store, batch, path, progress, skip, unreadable.append)
+
+    tops = [root / top for top in policy.tops()]
+    for top, path in zip(policy.tops(), tops, strict=True):
+        edits[WORK if top == "." else WORK + b"/" + os.fsencode(top)] = scan(path)
+    outside: dict[Path, Container[bytes]] = {}
+    if tops == [root] and not alone and (outer := repository.around(root)) and outer.top != root:
+        outside[outer.top] = _NotShared(outer, root)
+        tops.append(outer.top)
+    for found in filter(None, map(repository.at, tops)):
+        if not any(map(found.common.is_relative_to, tops)):
+            outside[found.common] = ()
+    for number, (path, skip) in enumerate(sorted(outside.items())):
+        edits[GIT + b"/%d" % number] = scan(path, skip)
+        if root.is_relative_to(path):  # Where the root is mounted.
+            edits[GIT + b"/%d/" % number + os.fsencode(root.relative_to(path))] = _EMPTY_DIRECTORY
+    if unreadable:
+        names = listed([os.path.relpath(os.fsdecode(path), root) for path in unreadable])
+        logging.getLogger("shepherd").warning(
+            "You may not read %s. The run goes without, and `apply` leaves it alone.", names
+        )
+    return Snapshot(tree.graft(batch, EMPTY, edits), tuple(map(str, sorted(outside))))
+
+
+class _NotShared:
+    """What a run in one folder of a repository does not get of the rest: untracked files, other than installed packages."""
+
+    def __init__(self, outer: Repository, root: Path) -> None:
+        self._top, self._root = os.fsencode(outer.top) + b"/", os.fsencode(root)
+        self._tracked = Index(lambda: repository.read(outer.git / "index")).paths
+        self._whole: tuple[bytes, ...] = ()
+
+    def __contains__(self, path: object) -> bool:
+        assert isinstance(path, bytes)
+        if path == self._root:
+            return True
+        if path.startswith(self._whole) or self._root.startswith(path + b"/"):
+            return False
+        tracked = path.removeprefix(self._top) in self._tracked
+        mark = b"/.git" if tracked else b"/pyvenv.cfg"  # Of a submodule, or of a virtual environment.
+        if os.path.basename(path) in (b".git", b"node_modules") or os.path.exists(path + mark):
+            self._whole += (path + b"/",)
+            return False
+        return not tracked
+
+
+@dataclass
+class _Either:
+    first: Container[bytes]
+    second: Container[bytes]
+
+    def __contains__(self, path: object) -> bool:
+        return path in self.first or path in self.second
+
+
+def scan_directory(
+    store: Store,
+    batch: Batch,
+    path: Path,
+    progress: Progress | None = None,
+    skip: Container[bytes] = (),
+    unreadable: Callable[[bytes], None] | None = None,
+) -> Entry:
+    """Scan one of the user's directories, with a cache of what the last scan saw, like Git's index."""
+    key = object_id(os.fsencode(path))[:16]
+    cache, private = store.cache.directory / "stat" / key, set(map(os.fsencode, store.private_paths))
+    scanner = Scanner(
+        str(path),
+        ours=False,
+        skip=_Either(private, skip) if skip else private,
+        unreadable=unreadable,
+        names={NAME.encode()},
+        progress=(lambda count: progress("Reading files", count)) if progress else None,
+    )
+    batch.hold_gc()
+    last = store.root(f"snapshot:{key}")
+    with suppress(OSError, ValueError, EOFError, TypeError, KeyError):
+        data = cache.read_bytes()
+        if object_id(data[64:]).encode() == data[:64] and (memory := marshal.loads(data[64:]))[scanner.path][1] == last:
+            scanner.memory = memory
+    before, applying = scanner.memory, store.lock("apply")
+    applying.acquire(shared=True)  # Never half of another process's `apply`.
+    try:
+        entry = scanner.scan(batch)
+    except OSError as error:
+        cause = f"Cannot read {os.fsdecode(error.filename or path)}: {error.strerror}."
+        raise ShepherdError(cause, "Make it readable, or grant only directories that leave it out.") from error
+    finally:
+        applying.release()
+    if scanner.memory != before:
+        with batch.publish():
+            store.set_root(f"snapshot:{key}", "trees", entry.id)
+        batch.hold_gc()
+        with suppress(OSError):  # Only a cache.
+            cache.parent.mkdir(parents=True, exist_ok=True)
+            data = marshal.dumps(scanner.memory)
+            cache.write_bytes(object_id(data).encode() + data)
+    return entry
