@@ -179,7 +179,7 @@ class Project:
             visitor = ws.open(name="visitor")
             for n in range(3):
                 visitor.sh(f"seq 1{n} 150000 >visit{n}")
-            bundle.export(ws._history.store, [visitor._row], self.outside / "bundle")
+            bundle.export(ws._history.store, [visitor._record], self.outside / "bundle")
             visitor.discard()
 
     def note(self, *entry):
@@ -236,7 +236,7 @@ class Project:
             janitor.wait()
             self.filler.unlink()
             worker.stage = lambda name: contextlib.nullcontext()
-            worker.commit()  # The same process goes on, once there is room.
+            worker.commit()  # The same process continues, once there is room.
             worker.compare(worker.ws.get("main"))
             worker.ws.close()
 

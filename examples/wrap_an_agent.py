@@ -57,5 +57,5 @@ with tempfile.TemporaryDirectory() as project:
     Path(project, "tiny_agent.py").write_text(AGENT)
     shepherd("wrap", "--name", "first", "--", sys.executable, "tiny_agent.py")
     shepherd("log", "first")
-    shepherd("fork", "first@2", "--name", "second", "--say", NOTE)  # With CRIU, the agent's own process goes on.
+    shepherd("fork", "first@2", "--name", "second", "--say", NOTE)  # With CRIU, the agent's own process continues.
     shepherd("cat", "second", "notes.txt")

@@ -26,7 +26,7 @@ class Scripted:
     """Answers from a list of turns, or from a function of the request.
 
     A turn is text, a `call(...)`, a list of those, a `Reply`, or a function that gives one. The n-th
-    turn answers a conversation that holds n replies, so forks go on from the right place. A run that is
+    turn answers a conversation that holds n replies, so forks continue from the right place. A run that is
     compacted needs a function, as its count starts again.
     `calls` keeps every request. Token counts are unknown unless a `Reply` gives them.
     """

@@ -211,7 +211,7 @@ def test_another_process_pauses_says_and_resumes(ws, scripted):
         go.set()
         until(lambda: isinstance(run.head.effect, sp.Say))
         assert (run.status, run.read("log"), len(shepherd.server.requests)) == ("paused", b"one\n", 1)
-        assert "goes on" in shepherd("resume", "mine")[0]
+        assert "continues" in shepherd("resume", "mine")[0]
         assert process.wait(60) == 0
         assert "has ended" in shepherd("resume", "mine", code=1)[1]
     _, second, third = (request.body["messages"] for request in shepherd.server.requests)

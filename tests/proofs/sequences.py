@@ -17,6 +17,7 @@ from unittest.mock import patch
 import shepherd as sp
 from shepherd.sandbox import janitor
 from shepherd.sandbox.cache import layers
+from shepherd.sandbox.overlay import backend as overlay
 from shepherd.store.files.scan import OPAQUE_XATTR
 from shepherd.store.locks import Lock
 from shepherd.testing import Scripted, call
@@ -135,7 +136,7 @@ class Pair:
         self.random = chance = random.Random(seed)
         self.log, self.runs, self.commits = [], [], {}
         try:
-            with patch.multiple(backend, SEAL_AT=chance.choice([1, 1, 4, 40]), MOVE_AT_MOST=chance.choice([2, 24])):
+            with patch.multiple(overlay, SEAL_AT=chance.choice([1, 1, 4, 40]), MOVE_AT_MOST=chance.choice([2, 24])):
                 self._nested() if seed % 10 == 9 else self._history(with_agent=seed % 10 > 5)
                 for run in self.runs:
                     run.discard()

@@ -80,7 +80,7 @@ def test_replay_calls_no_model_and_repeats_steps_by_hand(ws):
 def test_an_edited_replay_goes_live_and_lists_what_it_dropped(ws):
     model = Scripted(SCRIPT)
     run = ws.run(fix.options(model=model), ws.repo(), issue="x").fork(at=4).say("hm").resume().wait()
-    edited = run.replay(task=fix.options(instruction="Mend it."))
+    edited = run.replay(task=fix.options(instruction="Fix it."))
     assert edited.status == "finished" and edited.trace[1] != run.trace[1]
     assert [commit.effect for commit in edited.dropped] == [sp.Say("hm")]
 

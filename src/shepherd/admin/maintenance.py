@@ -122,9 +122,9 @@ def _drop_damaged_caches(store: Store) -> int:
 
 
 def repair(store: Store, root: Path, progress: Progress | None = None) -> tuple[int, checking.Findings]:
-    """Mend what can be, from the user's files and the caches, and drop the caches that can be made again.
+    """Fix what can be, from the user's files and the caches, and drop the caches that can be made again.
 
-    Gives the number of faults mended, and what is left.
+    Gives the number of faults fixed, and what is left.
     """
 
     def copies(path: str) -> Iterator[str]:
@@ -136,7 +136,7 @@ def repair(store: Store, root: Path, progress: Progress | None = None) -> tuple[
     with _alone(store):
         before = checking.check(store, True, progress).damage
         if before:
-            checking.mend(store, before, copies)
+            checking.repair(store, before, copies)
         found = checking.check(store, True, progress) if before else checking.check(store, False)
         if not found.damage:  # Otherwise a cache may hold the last copy of something.
             with suppress(FileNotFoundError):

@@ -19,10 +19,10 @@ from shepherd.trace import summary
 
 
 def options(parser: ArgumentParser) -> None:
-    """For a verb that has a stored run go on."""
-    parser.add_argument("--model", metavar="MODEL", help="go on with another model")
+    """For a verb that resumes a stored run."""
+    parser.add_argument("--model", metavar="MODEL", help="continue with another model")
     parser.add_argument("--approve", action="store_true", help="show the diff of each write, and ask before it lands")
-    parser.add_argument("--unguarded", action="store_true", help="go on without the handlers that the run was made with")
+    parser.add_argument("--unguarded", action="store_true", help="continue without the handlers that the run was made with")
     common.sandbox_options(parser)
 
 
@@ -38,7 +38,7 @@ def is_wrapped(run: Run) -> bool:
 
 
 def check_options(run: Run, args: Namespace) -> None:
-    """Refuse those of `options` that `run` or a fork of it cannot go on with, before anything is made."""
+    """Refuse those of `options` that `run` or a fork of it cannot continue with, before anything is made."""
     if (args.model or args.approve or args.unguarded) and internal.start(run).task is None:
         what, why = "a run with no task", "You make its steps, with `exec` or `shell`."
         if is_wrapped(run):
@@ -68,7 +68,7 @@ def foreground(args: Namespace, begin: Callable[[], Run], since: int, *, asks: b
             person.attend(run, watcher)
         watcher.follow(lambda: _is_going(run))
     except KeyboardInterrupt:
-        raise KeyboardInterrupt(f"Every step that had ended is kept. `shepherd resume {run.name}` goes on.") from None
+        raise KeyboardInterrupt(f"Every step that had ended is kept. `shepherd resume {run.name}` continues.") from None
     return report(run, args)
 
 
@@ -99,5 +99,5 @@ def report(run: Run, args: Namespace) -> int:
         error = run.error or ShepherdError(f"The run {run.name} was {about['status']}.")
         output.note("")
         output.error(error.cause, output.in_flags(error.hint))
-        render.suggest((["resume", run.name], f"go on from step {about['step']}"))
+        render.suggest((["resume", run.name], f"continue from step {about['step']}"))
     return int(about["status"] != "finished")

@@ -34,14 +34,14 @@ GROUPS = {
         "ui": "see all of it in a browser",
     },
     "Go back": {
-        "fork": "branch off from any step, and go on from there",
+        "fork": "branch off from any step, and continue from there",
         "revert": "take a run back to a step, in place",
         "replay": "run a task again from its record, with no model call",
     },
     "Steer": {
         "say": "add a note to the agent's conversation",
         "pause": "hold a run before its next step",
-        "resume": "have a run go on",
+        "resume": "continue a run",
         "stop": "end a run's task and its processes",
         "exec": "run a command in a run, as a step",
         "shell": "type commands into a run, or into a fork of a step",
@@ -61,7 +61,7 @@ GROUPS = {
     },
     "Set up and maintain": {
         "mcp": "serve a run's tools to an MCP client",
-        "doctor": "say what works on this machine, and how to mend the rest",
+        "doctor": "say what works on this machine, and how to fix the rest",
         "check": "look for damage in the store",
         "gc": "free what no run needs",
         "migrate": "move the store to where `git clean` leaves it",

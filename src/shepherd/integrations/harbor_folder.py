@@ -95,7 +95,7 @@ def _read(path: Path) -> Folder:
     try:
         config = _Config.model_validate(tomllib.loads(_text(path / "task.toml")))
     except tomllib.TOMLDecodeError as error:
-        raise ShepherdError(f"{path}/task.toml is not TOML: {error}.", "Mend that line.") from None
+        raise ShepherdError(f"{path}/task.toml is not TOML: {error}.", "Fix that line.") from None
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))

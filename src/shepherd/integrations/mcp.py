@@ -52,7 +52,7 @@ class _Branches:
         return Blob(self.current().diff()).excerpt(_SHOWN) or "No changes."
 
     def fork(self, at: int | str | None = None, name: str | None = None) -> str:
-        """Go on in a new run, from after step `at` (default: the last). The current run is kept: see `switch`."""
+        """Continue in a new run, from after step `at` (default: the last). The current run is kept: see `switch`."""
         old = self.current()
         self._runs.append(new := old.fork(_step(at), name))
         return f"Now in run {new.name}, forked from {old.name} after step {new.head.step}."
@@ -64,7 +64,7 @@ class _Branches:
         return f'Run {run.name} is at step {run.revert(_step(to)).head.step}. To undo this, revert to "{old.id[:16]}".'
 
     def switch(self, run: str) -> str:
-        """Go on in another of the runs that `log` lists."""
+        """Continue in another of the runs that `log` lists."""
         self.current()
         if (found := next((one for one in self._runs if run in (one.name, one.id)), None)) is None:
             raise ShepherdError(f"There is no run {run} here.", f"There are: {', '.join(one.name for one in self._runs)}.")

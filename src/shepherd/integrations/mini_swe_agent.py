@@ -29,7 +29,7 @@ class _Config:
 
 
 class Environment:
-    """Works in `run`, or the run of that name, or else a new run of the current directory. Set `.run` to go on in a fork."""
+    """Works in `run`, or the run of that name, or else a new run of the current directory. Set `.run` to continue in a fork."""
 
     def __init__(
         self, run: Run | str | None = None, *, cwd: str = "", env: Mapping[str, str] | None = None, timeout: float = 30

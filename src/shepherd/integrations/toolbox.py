@@ -33,7 +33,7 @@ def functions(current: Callable[[], Run]) -> list[Callable[..., str]]:
         return step("write", path=path, content=content)
 
     def edit(path: str, old: str, new: str) -> str:
-        """Replace `old`, which must stand exactly once in the file, with `new`."""
+        """Replace `old`, which must appear exactly once in the file, with `new`."""
         return step("edit", path=path, old=old, new=new)
 
     return [shell, read, write, edit]

@@ -43,7 +43,7 @@ def train(
     """Train until `budget` tokens have been generated, and give one entry for each step.
 
     A step grows trees for `batch` problems, with `options` as in `rollouts`, and takes `epochs` gradient steps on them,
-    in passes of about `pass_tokens`. If `directory` has a checkpoint, training goes on from that.
+    in passes of about `pass_tokens`. If `directory` has a checkpoint, training continues from that.
     """
     counts = {"budget": budget, "batch": batch, "epochs": epochs, "save_every": save_every, "len(problems)": len(problems)}
     if bad := [name for name, value in counts.items() if not isinstance(value, int) or value < 1]:

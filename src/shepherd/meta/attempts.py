@@ -61,7 +61,7 @@ def best_of(start: sp.Run, n: int, check: Check, *, executor: Executor | None = 
 
 
 def retry(run: sp.Run, check: Check, *, tries: int = 3) -> Attempt:
-    """Finish a run. While it fails `check`, revert it to the last step that passed, say why, and go on.
+    """Finish a run. While it fails `check`, revert it to the last step that passed, say why, and continue.
 
     A step is green if its score is 1 or more. With no green step, the run starts over. `tries` counts the first too.
     """

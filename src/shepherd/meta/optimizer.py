@@ -215,9 +215,9 @@ class _Search:
     def round(self, number: int, proposer: Any, choices: Mapping[str, Choice], sample: int, rng: random.Random) -> bool:
         """Propose an edit and judge it. Tells whether there is more to try."""
         failed = [one for one in self._train if self._best[one].score < 1]
-        mend = rng.sample(failed, min(sample, len(failed)))
-        brief = Brief(edits.parts(self.workflow), [self._best[one] for one in mend], list(self.tried), choices)
-        if not mend or (edit := self._propose(number, proposer, brief)) is None:
+        to_fix = rng.sample(failed, min(sample, len(failed)))
+        brief = Brief(edits.parts(self.workflow), [self._best[one] for one in to_fix], list(self.tried), choices)
+        if not to_fix or (edit := self._propose(number, proposer, brief)) is None:
             return False
         try:
             if isinstance(edit, str):
@@ -229,10 +229,10 @@ class _Search:
         rng.shuffle(passed)
         at_fault = brief.tasks[edit.task].name
         passed.sort(key=lambda one: all(commit.task != at_fault for commit in self._best[one].run.trace))
-        trials = self._trials(task, history, [*mend, *passed[:sample]])
+        trials = self._trials(task, history, [*to_fix, *passed[:sample]])
         gains = [trial.score - self._best[one].score for one, trial in trials.items()]
         if sum(gains) <= 0:
-            return self._note(edit, f"mended {sum(gain > 0 for gain in gains)}, broke {sum(gain < 0 for gain in gains)}")
+            return self._note(edit, f"fixed {sum(gain > 0 for gain in gains)}, broke {sum(gain < 0 for gain in gains)}")
         trials |= self._trials(task, history, self._held)
         if (score := fmean(trials[one].score for one in self._held)) < self.score:
             return self._note(edit, "worse on the held-out examples", score)

@@ -100,7 +100,7 @@ def rollouts(
                         waiting = iter(())
     if trees and all(leaf.reward is None for tree in trees for leaf in tree.leaves):
         first = trees[0].roots[0]
-        raise sp.ShepherdError(f"No rollout got a score. The first failed so: {first.error}", "Mend that, and try again.")
+        raise sp.ShepherdError(f"No rollout got a score. The first failed so: {first.error}", "Fix that, and try again.")
     return trees
 
 
@@ -152,7 +152,7 @@ class _Referee:
             return proceed(effect)
         for name, used, limit in (("max_turns", self.turns, self.max_turns), ("max_tokens", self.tokens, self.max_tokens)):
             if limit and used >= limit:
-                return sp.Failed.of(sp.Exhausted(f"The rollout reached its {name} of {limit}.", "Resume it to go on."))
+                return sp.Failed.of(sp.Exhausted(f"The rollout reached its {name} of {limit}.", "Resume it to continue."))
         if self.seed is not None:
             effect = replace(
                 effect, settings=effect.settings | {"seed": Random(f"{self.seed} {self.turns}").getrandbits(31)}

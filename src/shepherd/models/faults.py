@@ -66,7 +66,7 @@ def of(error: Exception, client: Client) -> Fault:
     headers = getattr(getattr(error, "response", None), "headers", {})
     if (status in (408, 409, 429) or status >= 500) and headers.get("x-should-retry") != "false":
         return Fault(cause, wait=_retry_after(headers))
-    return Fault(cause, "Mend that and resume the run, or resume it with another model.", False)
+    return Fault(cause, "Fix that and resume the run, or resume it with another model.", False)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

@@ -7,10 +7,12 @@ import os
 import sys
 from contextlib import suppress
 
-from shepherd.errors import ShepherdError
+from shepherd.errors import ShepherdError, Unavailable
 from shepherd.sandbox import janitor
 from shepherd.sandbox.base import Backend
 from shepherd.sandbox.cache import budget
+from shepherd.sandbox.copy.backend import CopyBackend
+from shepherd.sandbox.overlay.backend import OverlayBackend
 from shepherd.store import cache
 from shepherd.store.cache import Cache
 from shepherd.store.files import checkout
@@ -50,9 +52,6 @@ def _tried_once(store: Store) -> str | None:
 
 
 def _try(store: Store) -> str | None:
-    from shepherd.errors import Unavailable
-    from shepherd.sandbox.overlay.backend import OverlayBackend
-
     with store.batch() as batch:
         empty = tree.update(
             batch, tree.EMPTY, dict.fromkeys((WORK, TMP, HOME, SYSTEM, GIT), tree.Entry(tree.DIR, 0o755, tree.EMPTY))
@@ -79,8 +78,6 @@ def choose(name: str, store: Store, progress: Progress | None = None, *, unenfor
     budget.limit()  # A wrong setting is refused now, not in the background.
     if name != "copy":
         if (reason := why_no_overlay(store)) is None:
-            from shepherd.sandbox.overlay.backend import OverlayBackend
-
             return OverlayBackend(store, progress, unenforced=unenforced)
         if name == "overlay":
             raise ShepherdError(
@@ -88,6 +85,4 @@ def choose(name: str, store: Store, progress: Progress | None = None, *, unenfor
             )
         if sys.platform == "linux":
             logging.getLogger("shepherd").warning("Using the copy backend. %s See `shepherd doctor`.", reason)
-    from shepherd.sandbox.copy.backend import CopyBackend
-
     return CopyBackend(store, unenforced=unenforced)

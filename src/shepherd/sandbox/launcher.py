@@ -62,7 +62,7 @@ class Keeper:
         return reply, received
 
     def post(self, op: str, fds: Sequence[int] = (), **arguments: Any) -> None:
-        """Send a request, and go on. If the keeper has gone, the next `reply` raises."""
+        """Send a request, and continue. If the keeper has gone, the next `reply` raises."""
         with self._lock:
             try:
                 wire.send(self._channel, (op, arguments), fds)
@@ -117,7 +117,7 @@ class Zygote:
             return self._spares.pop(0) if self._spares else self.new_keeper()
 
     def prepare(self, home: Callable[[], dict[str, Any]]) -> None:
-        """Have the next keepers made, while the caller goes on. With two, one is ready even for forks in a row."""
+        """Have the next keepers made, while the caller continues. With two, one is ready even for forks in a row."""
         with self._lock:
             while len(self._spares) < (2 if self._taken > 3 else 1):
                 self._spares.append(spare := self.new_keeper())

@@ -38,3 +38,11 @@ def _parse(text: str) -> Limits:
             raise ShepherdError(f"{part!r} in SHEPHERD_LIMITS is not a limit.", hint)
         limits = limits._replace(time=value) if match[1] == "time" else limits._replace(**{match[1]: int(value)})
     return limits
+
+
+def megabytes(variable: str, default: int) -> int:
+    """The bytes that an environment variable gives in megabytes. `default` is in bytes."""
+    text = os.environ.get(variable)
+    if text and not (text.isascii() and text.isdigit()):
+        raise ShepherdError(f"{variable} is {text!r}.", "Give a whole number of megabytes.")
+    return int(text) << 20 if text else default

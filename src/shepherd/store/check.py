@@ -1,4 +1,4 @@
-"""Looking for damage in a store, and mending the objects of which a good copy can be found."""
+"""Looking for damage in a store, and repairing the objects of which a good copy can be found."""
 
 from __future__ import annotations
 
@@ -163,7 +163,7 @@ def _path(store: Store, holders: set[str], records: Iterable[str]) -> str | None
     return None
 
 
-def mend(store: Store, damage: list[Damage], copies: Callable[[str], Iterable[str]]) -> None:
+def repair(store: Store, damage: list[Damage], copies: Callable[[str], Iterable[str]]) -> None:
     """Put back what can be. `copies` gives the places where a file of a run may still be on disk.
 
     A bad object is removed even with no copy at hand, so that whoever next stores its content makes it whole.

@@ -98,7 +98,7 @@ class Database:
             db.execute("PRAGMA checkpoint_fullfsync=ON")
             db.execute("PRAGMA cache_size=-32768")
             db.execute("PRAGMA journal_size_limit=8388608")
-            db.execute("PRAGMA busy_timeout=1000")  # `_execute` goes on waiting.
+            db.execute("PRAGMA busy_timeout=1000")  # `_execute` continues waiting.
         except sqlite3.Error as error:
             raise disk_error(error, self.path) from error
         self._connection, self._pid = db, os.getpid()

@@ -188,7 +188,7 @@ class Api:
         try:
             self._go_on(run)
         except ShepherdError as error:
-            return f"It could not go on. {error}"
+            return f"It could not continue. {error}"
         return ""
 
     def say(self, run: str, text: str, resume: bool) -> Json:

@@ -12,7 +12,7 @@ from shepherd.store.check import Damage, Findings
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--full", action="store_true", help="also read every object, and compare it with its hash")
-    parser.add_argument("--repair", action="store_true", help="--full; then mend from copies on disk, and rebuild caches")
+    parser.add_argument("--repair", action="store_true", help="--full; then fix from copies on disk, and rebuild caches")
 
 
 def run(args: Namespace) -> int:
@@ -27,7 +27,7 @@ def run(args: Namespace) -> int:
         mended, found = maintenance.repair(history.store, history.root, output.progress)
     else:
         found = maintenance.check(history.store, args.full, output.progress)
-    lines = [f"Mended {output.count(mended, 'fault')}."] * bool(mended)
+    lines = [f"Fixed {output.count(mended, 'fault')}."] * bool(mended)
     lines += [f"Dropped {output.count(found.dropped, 'damaged cache')}. No run is affected."] * bool(found.dropped)
     lines += [*map(_damage, found.damage), *_verdict(found, args)]
     output.result(args, {"ok": not found.damage, "mended": mended, **asdict(found)}, "\n".join(lines))
@@ -47,7 +47,7 @@ def _verdict(found: Findings, args: Namespace) -> list[str]:
     if found.damage and args.repair:
         return ["No good copy was found. Restore the store from a backup, or discard those runs and run `shepherd gc`."]
     if found.damage:
-        return ["`shepherd check --repair` mends what it can from your files and the caches."]
+        return ["`shepherd check --repair` fixes what it can from your files and the caches."]
     counts = f"{output.count(found.runs, 'run')}, {output.count(found.commits, 'commit')}"
     depth = "every hash matches" if args.full or args.repair else "add --full to read every byte"
     lines = [f"{output.paint('No damage', 'green')} in {counts} and {output.count(found.objects, 'object')}; {depth}."]

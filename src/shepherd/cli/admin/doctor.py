@@ -1,4 +1,4 @@
-"""`shepherd doctor`: try each capability for real, and say what mends those that are missing."""
+"""`shepherd doctor`: try each capability for real, and say what fixes those that are missing."""
 
 from __future__ import annotations
 

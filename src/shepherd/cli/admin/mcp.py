@@ -10,7 +10,7 @@ from shepherd.runtime import internal
 
 def add_arguments(parser: ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("--run", metavar="RUN", help="go on in this run (default: a new one, at the first tool call)")
+    which.add_argument("--run", metavar="RUN", help="continue in this run (default: a new one, at the first tool call)")
     which.add_argument("--name", help="a name for the new run")
     parser.add_argument("--allow-apply", action="store_true", help="let the client change your own files, with `apply`")
     common.grant_options(parser)

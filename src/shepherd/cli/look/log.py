@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("ref", metavar="REF", nargs="?", help="a run, or the step to end at (default: the newest run)")
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--graph", action="store_true", help="draw all its forks, and the steps that reverts left behind")
-    how.add_argument("-f", "--follow", action="store_true", help="go on printing steps while the run is going")
+    how.add_argument("-f", "--follow", action="store_true", help="keep printing steps while the run is going")
     parser.add_argument("-n", dest="last", type=common.positive(int), metavar="COUNT", help="only the last COUNT steps")
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run", nargs="?", metavar="RUN", help="default: the newest run")
     parser.add_argument("pid", nargs="?", type=int, metavar="PID", help="only this process, as `shepherd ps` numbers it")
-    parser.add_argument("-f", "--follow", action="store_true", help="go on showing more until Ctrl-C")
+    parser.add_argument("-f", "--follow", action="store_true", help="keep showing more until Ctrl-C")
 
 
 def run(args: Namespace) -> None:

@@ -27,5 +27,5 @@ def run(args: Namespace) -> None:
         asks = row.info.imported.asks if row.info.imported else []
         runs.append({"id": row.id, "name": row.name, "head": row.head, "status": row.status, "needs_trust": asks})
         if asks:
-            output.note(f"You can read {row.name} now. Going on from it takes {' and '.join(asks)}: --trust allows that.")
+            output.note(f"You can read {row.name} now. Continuing from it takes {' and '.join(asks)}: --trust allows that.")
     output.result(args, runs, "\n".join(row.name for row in rows))

@@ -10,7 +10,7 @@ from shepherd.cli import common, drive, output, render, running
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("ref", metavar="REF", help="the last step to keep, as in RUN@8")
     parser.add_argument("--name", help="the fork's name")
-    parser.add_argument("--say", metavar="TEXT", help="a note for the agent, before it goes on")
+    parser.add_argument("--say", metavar="TEXT", help="a note for the agent, before it continues")
     parser.add_argument("--paused", action="store_true", help="only make the fork")
     drive.options(parser)
 
@@ -19,7 +19,9 @@ def run(args: Namespace) -> int | None:
     if args.say is not None and not common.text(args.say, "The note").strip():
         raise common.UsageError("The note is empty.", "Give --say some text.")
     if args.paused and (args.model or args.approve or args.unguarded):
-        raise common.UsageError("--model, --approve and --unguarded are for a fork that goes on.", "Give them to `resume`.")
+        raise common.UsageError(
+            "--model, --approve and --unguarded are for a fork that continues.", "Give them to `resume`."
+        )
     source, commit = running.locate(running.workspace(args), args.ref)
     drive.check_options(source, args)
     fork = source.fork(commit, args.name)
@@ -30,5 +32,5 @@ def run(args: Namespace) -> int | None:
         return drive.go_on(fork, args, commit.step)
     output.result(args, running.run_json(fork), fork.name)
     if not args.json:
-        render.suggest((["resume" if fork.status == "paused" else "shell", fork.name], "go on from there"))
+        render.suggest((["resume" if fork.status == "paused" else "shell", fork.name], "continue from there"))
     return None

@@ -32,4 +32,4 @@ def run(args: Namespace) -> None:
     if not args.json:
         undo = [(["revert", found.name, left.id[:8]], f"undo this: back to step {left.step}")] * (left != target)
         verb = "resume" if about["task"] or drive.is_wrapped(found) else "shell"
-        render.suggest(([verb, found.name], "go on from here"), *undo)
+        render.suggest(([verb, found.name], "continue from here"), *undo)

@@ -132,7 +132,7 @@ def _load(what: str) -> Task[..., Any]:
     except Exception as error:
         lines = [one.lineno for one in traceback.extract_tb(error.__traceback__) if one.filename == os.path.abspath(path)]
         where = f"{path}, line {lines[-1]}," if lines else path
-        raise ShepherdError(f"{where} cannot be loaded: {type(error).__name__}: {error}", "Mend the file.") from error
+        raise ShepherdError(f"{where} cannot be loaded: {type(error).__name__}: {error}", "Fix the file.") from error
     if name in tasks or (not name and len(tasks) == 1):
         return tasks[name or min(tasks)]
     hint = f"It has: {', '.join(f'{path}:{one}' for one in tasks)}." if tasks else "Mark a function with @task."

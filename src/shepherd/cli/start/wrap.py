@@ -63,7 +63,7 @@ def run(args: Namespace) -> int:
 
 
 def go_on(run: Run, args: Namespace, *, paused: bool = False) -> int:
-    """Have a wrapped run's agent go on from its head, on this terminal. If it cannot, say that the run is an open one."""
+    """Resume a wrapped run's agent from its head, on this terminal. If it cannot, say that the run is an open one."""
     from shepherd.integrations.wrap.session import Session
 
     where = f"{run.name} at step {run.head.step}"
@@ -75,7 +75,7 @@ def go_on(run: Run, args: Namespace, *, paused: bool = False) -> int:
     if run.status in ("finished", "failed"):
         raise ShepherdError(f"The agent of {run.name} has ended.", f"`shepherd fork {run.name}@STEP` revives it at a step.")
     if run.status in ("running", "paused") and internal.dispatcher(run).is_driven(run.id):
-        output.result(args, running.run_json(run.resume()), f"{run.name} goes on, in the process that drives it.")
+        output.result(args, running.run_json(run.resume()), f"{run.name} continues, in the process that drives it.")
         return 0
     with closing(Session(run, 2 if args.json else 1)) as session:
         output.note(f"Reviving the agent of {where}.", "dim")
@@ -96,7 +96,7 @@ def _wait(session: Session, run: Run) -> int | None:
     try:
         return session.wait()
     except KeyboardInterrupt:
-        raise KeyboardInterrupt(f"What the agent did is kept. `shepherd resume {run.name}` goes on.") from None
+        raise KeyboardInterrupt(f"What the agent did is kept. `shepherd resume {run.name}` continues.") from None
 
 
 def _report(run: Run, args: Namespace, code: int | None) -> int:
@@ -105,7 +105,7 @@ def _report(run: Run, args: Namespace, code: int | None) -> int:
         raise ShepherdError("The run was discarded while its agent was at work.", "`shepherd ls` lists the rest.")
     name, changed = run.name, output.count(len(run.changes()), "file")
     output.note(f"{name} is {run.status} at step {run.head.step}, with {changed} changed.", "bold")
-    last = (["resume", name], "have the agent go on") if code is None else (["apply", name], "take its changes")
+    last = (["resume", name], "resume the agent") if code is None else (["apply", name], "take its changes")
     render.suggest((["log", name], "see its steps, to fork or revert to any"), last)
     output.result(args, running.run_json(run) | {"exit_code": code})
     return 1 if code is None else code

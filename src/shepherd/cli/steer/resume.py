@@ -25,7 +25,7 @@ def run(args: Namespace) -> int | None:
     if args.model or args.approve or args.unguarded or not internal.dispatcher(found).is_driven(found.id):
         return drive.go_on(found, args, found.head.step)
     found.resume()
-    output.result(args, running.run_json(found), f"{found.name} goes on, in the process that drives it.")
+    output.result(args, running.run_json(found), f"{found.name} continues, in the process that drives it.")
     if not args.json:
         render.suggest((["log", found.name, "--follow"], "watch it"))
     return None

@@ -21,4 +21,4 @@ def run(args: Namespace) -> None:
     output.result(args, about, f"{found.name} {when}.")
     ended = ("finished",) if about["task"] else ("finished", "failed")
     if not (args.json or going) and (about["task"] or drive.is_wrapped(found)) and about["status"] not in ended:
-        render.suggest((["resume", found.name], "have it go on"))
+        render.suggest((["resume", found.name], "continue it"))

@@ -105,7 +105,7 @@ def lend_terminal(directory: str) -> str:
 
 
 def _write(fd: int, data: bytes) -> None:
-    with suppress(OSError):  # The agent goes on when nobody reads.
+    with suppress(OSError):  # The agent continues when nobody reads.
         while data:
             select.select([], [fd], [])
             with suppress(BlockingIOError):

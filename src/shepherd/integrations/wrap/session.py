@@ -231,7 +231,7 @@ class Session:
 
     def _end(self, code: int | None) -> int:
         cause = "Contact with the agent was lost." if code is None else f"The agent exited with code {code}."
-        failure = reading.failed(cause, "Fork an earlier step to go on from there.")
+        failure = reading.failed(cause, "Fork an earlier step to continue from there.")
         self._driver.detach("finished" if code == 0 else "failed", None if code == 0 else failure)
         if code is None:
             raise failure.exception()

@@ -120,7 +120,7 @@ class Body:
             except EOFError:
                 self._frame.check()
                 self._pid = None
-                hint = "It may have crashed, or run out of memory. Resume the run to go on from its last step."
+                hint = "It may have crashed, or run out of memory. Resume the run to continue from its last step."
                 raise self._fault or ShepherdError(f"The process of {self._frame.spec['name']} ended.", hint) from None
             parked = Parked(socket.socket(fileno=fds[0]), request["cost"], request["size"], self._family) if fds else None
             if request["op"] == "end":

@@ -65,7 +65,7 @@ class Driver:
         self.run, self._lock, self._run_task, self._on_retire = run, lock, run_task, on_retire
         record = self._record()
         if asks := record.info.imported and record.info.imported.asks:
-            cause = f"The run {record.name} was imported, and going on from it takes {' and '.join(asks)}."
+            cause = f"The run {record.name} was imported, and continuing from it takes {' and '.join(asks)}."
             raise ShepherdError(cause, "Read it with `shepherd log`. If you trust it, import it again with --trust.")
         self.recorder = Recorder(self._store, session.backend, run, self._history.trace(record), self._history.first(record))
         self.recorder.handlers = session.binding(run).handlers

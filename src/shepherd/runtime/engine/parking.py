@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from shepherd.errors import ShepherdError
-from shepherd.sandbox import launcher, wire
+from shepherd.sandbox import launcher, limits, wire
 from shepherd.sandbox.base import Backend
 from shepherd.sandbox.rootfs import host
 
@@ -62,14 +62,6 @@ class Parked:
         self._channel.close()
 
 
-def _budget() -> int:
-    """`SHEPHERD_PARKED_MB`, or a quarter of the machine's memory."""
-    given = os.environ.get("SHEPHERD_PARKED_MB", "")
-    if given and not given.isdecimal():
-        raise ShepherdError(f"SHEPHERD_PARKED_MB is {given!r}.", "Set it to a whole number of megabytes.")
-    return int(given) << 20 if given else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-
-
 class Parking:
     """A parked process has issued an effect, and all that it wrote is in the commit of its key.
 
@@ -79,7 +71,8 @@ class Parking:
     def __init__(self) -> None:
         self._parked: OrderedDict[tuple[str, str, object], Parked] = OrderedDict()
         self._lock = threading.Lock()
-        self._cost, self._budget = 0, _budget()
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._cost, self._budget = 0, limits.megabytes("SHEPHERD_PARKED_MB", memory // 4)
         self._most = min(_MOST, allow_descriptors() // 4)
 
     def add(self, key: tuple[str, str, object], parked: Parked) -> None:

@@ -49,7 +49,7 @@ class Guest(Protocol):
 class Recorder:
     """Owns a run's sandbox and head. Whoever uses either holds `turn`.
 
-    Calls of models, functions and tasks go on side by side, and take the turn only to commit.
+    Calls of models, functions and tasks continue side by side, and take the turn only to commit.
     """
 
     def __init__(self, store: Store, backend: Backend, run: str, trace: Trace, first: Commit) -> None:

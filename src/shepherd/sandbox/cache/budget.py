@@ -8,8 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from shepherd.errors import ShepherdError
-from shepherd.sandbox import janitor
+from shepherd.sandbox import janitor, limits
 from shepherd.sandbox.cache import trim
 from shepherd.store import cache as caches
 from shepherd.store.cache import Cache
@@ -23,10 +22,7 @@ _next_look = 0.0
 
 
 def limit() -> int:
-    text = os.environ.get("SHEPHERD_CACHE_MB") or str(MEGABYTES)
-    if not (text.isascii() and text.isdigit()):
-        raise ShepherdError(f"SHEPHERD_CACHE_MB is {text!r}.", "Give a whole number of megabytes.")
-    return int(text) << 20
+    return limits.megabytes("SHEPHERD_CACHE_MB", MEGABYTES << 20)
 
 
 def soon(cache: Cache) -> None:

@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
-from shepherd.errors import ShepherdError
+from shepherd.sandbox import limits
 from shepherd.sandbox.wire import FAILURE, NOTES
 from shepherd.store.cache import overlay_name
 from shepherd.store.store import Store
@@ -72,7 +72,7 @@ class Images:
 
     def _trim(self) -> None:
         """Now and then, drop the images that were used longest ago, until the rest fit in their budget."""
-        room, stamp = _budget(), f"{self.directory}/.trimmed"
+        room, stamp = limits.megabytes("SHEPHERD_IMAGES_MB", MAX_MEGABYTES << 20), f"{self.directory}/.trimmed"
         with suppress(FileNotFoundError):
             if 0 <= time.time() - os.stat(stamp).st_mtime < _TRIM_EVERY:
                 return
@@ -122,13 +122,6 @@ def why_no_memory(store: Store, commit: Commit) -> str | None:
     except Missing as missing:
         return str(missing)
     return None
-
-
-def _budget() -> int:
-    text = os.environ.get("SHEPHERD_IMAGES_MB") or str(MAX_MEGABYTES)
-    if not (text.isascii() and text.isdigit()):
-        raise ShepherdError(f"SHEPHERD_IMAGES_MB is {text!r}.", "Give a whole number of megabytes.")
-    return int(text) << 20
 
 
 def _remove_unless_used(path: str) -> None:

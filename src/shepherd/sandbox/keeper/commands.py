@@ -1,4 +1,4 @@
-"""Inside a keeper: start a command, gather its output, and go on draining what it left running."""
+"""Inside a keeper: start a command, gather its output, and keep draining what it left running."""
 
 from __future__ import annotations
 

@@ -109,7 +109,7 @@ class Background:
             traffic = procfs.traffic(pids)
             self._continue()
             self._frozen, self._rest = False, None
-            # To stop and go on wakes every thread. With no input and no output, the image would do just the same.
+            # To stop and continue wakes every thread. With no input and no output, the image would do just the same.
             if self._current and self._until(_ASLEEP, _RESTING):
                 self._rest = rest if (rest := self._resting(pids)) and rest.traffic == traffic else None
         self._pack()

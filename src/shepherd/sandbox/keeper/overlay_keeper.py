@@ -22,7 +22,7 @@ from shepherd.sandbox.kernel import linux
 from shepherd.sandbox.kernel.spawning import spawn
 
 _SET_INTERFACE_FLAGS = 0x8914
-_POSTED = ("dump", "thaw", "warm")  # These have no reply: the driver goes on meanwhile.
+_POSTED = ("dump", "thaw", "warm")  # These have no reply: the driver continues meanwhile.
 _Reply = tuple[dict[str, Any], list[int]]
 
 

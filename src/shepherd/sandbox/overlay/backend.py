@@ -263,7 +263,7 @@ class Overlay(Sandbox):
         return self.state._replace(tree=self._scan(batch, reread), processes=record)
 
     def _dump(self, report: processes.Report) -> dict[str, str]:
-        """Have the keeper write an image while we go on. The processes stay frozen until it has."""
+        """Have the keeper write an image while we continue. The processes stay frozen until it has."""
         mounted = self._live()
         if not (report["same"] and mounted.image and self._images.has(mounted.image)):
             try:

@@ -10,7 +10,8 @@ from shepherd.errors import ShepherdError
 from shepherd.sandbox import limits
 from shepherd.sandbox.keeper import mounts
 from shepherd.sandbox.kernel import landlock
-from shepherd.sandbox.rootfs import bases, host, settings
+from shepherd.sandbox.overlay import bases
+from shepherd.sandbox.rootfs import host, settings
 from shepherd.store.store import Store
 from shepherd.trace import changes, tree
 from shepherd.trace.changes import GIT, HOME, SYSTEM, TMP, WORK

@@ -194,7 +194,7 @@ def index(store: Store, batch: Batch, head: str, run: str | None) -> None:
 
 
 def _register(store: Store, batch: Batch, row: RunRecord, asks: list[str], name: str | None) -> RunRecord:
-    """`asks` is what going on from the run would take that the user has not yet agreed to."""
+    """`asks` is what continuing from the run would take that the user has not yet agreed to."""
     family = [other for other in store.runs() if other.info.start == row.info.start]
     same = [one for one in family if one.head == row.head and row.id in (one.id, one.info.imported and one.info.imported.id)]
     if same and name in (None, same[0].name):

@@ -94,7 +94,7 @@ class Vetting:
         self._weights: dict[tuple[str, str], _Weight] = {}
 
     def run(self, given: dict[str, Any]) -> tuple[RunRecord, list[str]]:
-        """A run's row as it may be stored, and what going on from the run would take the user's trust for."""
+        """A run's row as it may be stored, and what continuing from the run would take the user's trust for."""
         row = RunRecord(**given)
         _require(all(isinstance(text, str) for text in row[:4]) and row.id.isalnum(), "a run's entry is malformed")
         status = "interrupted" if row.status == "running" else row.status

@@ -36,13 +36,15 @@ def refusal(what: str, clashes: Sequence[Clash], hint: str) -> Conflict:
     return Conflict("\n".join([f"{what}, so nothing was changed:", *listed]), hint, clashes)
 
 
-def merge(sink: Sink, base: str, ours: str, theirs: str, since: float = 0.0) -> tuple[str, list[Clash]]:
+def merge(
+    sink: Sink, base: str, ours: str, theirs: str, since: float = 0.0, sides: tuple[str, str] = ("here", "there")
+) -> tuple[str, list[Clash]]:
     """`ours` with the changes from `base` to `theirs`. Where they conflict, it keeps its own.
 
     A rewritten file gets the present time, or a build would take it for older than its products.
-    It keeps a time from before `since`, which can only have been set on purpose.
+    It keeps a time from before `since`, which can only have been set on purpose. `sides` name the two in conflicts.
     """
-    merger = _Merger(sink, int(since * 1e9))
+    merger = _Merger(sink, int(since * 1e9), sides)
     return merger.directory(b"", base, ours, theirs), sorted(merger.clashes, key=lambda clash: clash.path)
 
 
@@ -54,7 +56,8 @@ def same(sink: Sink, a: Entry | None, b: Entry | None) -> bool:
 
 
 class _Merger:
-    def __init__(self, sink: Sink, since: int) -> None:
+    def __init__(self, sink: Sink, since: int, sides: tuple[str, str]) -> None:
+        self.here, self.there = sides
         self.sink, self.since, self.now = sink, since, time.time_ns()
         self.clashes: list[Clash] = []
 
@@ -84,11 +87,16 @@ class _Merger:
         if same(self.sink, base, ours):
             return theirs
         if ours is None or theirs is None:
-            self._clash(path, "deleted here, and changed there" if theirs else "changed here, and deleted there")
+            self._clash(
+                path,
+                ("deleted {}, and changed {}" if theirs else "changed {}, and deleted {}").format(self.here, self.there),
+            )
         elif ours.kind == theirs.kind:
             self._clash(path, "changed differently on both sides")
         else:
-            self._clash(path, f"{_KINDS.get(ours.kind, 'a special file')} here, and {_KINDS[theirs.kind]} there")
+            self._clash(
+                path, f"{_KINDS.get(ours.kind, 'a special file')} {self.here}, and {_KINDS[theirs.kind]} {self.there}"
+            )
         return ours
 
     def _mode(self, path: bytes, base: Entry | None, ours: Entry, theirs: Entry) -> int:

@@ -24,6 +24,7 @@ from shepherd.trace.objects import Links, Sink, encode_record, load_record
 from shepherd.trace.patch import listed
 from shepherd.trace.tree import Entry
 
+_APPLY, _UNAPPLY = ("in your directory", "in the run"), ("in your directory", "by taking the apply back")
 _FORCE = "To take the run's files as they are, pass force=True; `unapply` takes that back."
 
 
@@ -82,10 +83,10 @@ def apply(store: Store, root: Path, run: RunRecord, trace: Sequence[Commit], all
         ours = swap.look(batch, os.fsencode(root), start, given, theirs)
         base = _still_there(batch, start, given, ours)
         wanted = theirs if base == start else since(base)
-        result, clashes = merge(batch, base, ours, sparing_git(batch, base, wanted, ours), first.time - 1)
+        result, clashes = merge(batch, base, ours, sparing_git(batch, base, wanted, ours), first.time - 1, _APPLY)
         clashes += _lost_git(batch, ours, result) + ([] if force else hazards.open_databases(batch, root, ours, result))
         if clashes:
-            hint = "Here is your directory, and there is the run. Make them agree on either side, and apply again."
+            hint = "Edit these files, in your directory or in the run, so that they agree. Then apply again."
             raise refusal("The run conflicts with your files", clashes, hint)
         made = list(changes(batch, ours, result))
         if made:
@@ -127,9 +128,9 @@ def unapply(store: Store, root: Path, run: str) -> list[Change]:
         paths = [path for path, _, _ in tree.differences(batch, base, theirs) if os.path.basename(path) == GIT]
         made = {path: tree.lookup(batch, base, path) for path in paths}
         used = {path: entry for path, entry in made.items() if not same(batch, entry, tree.lookup(batch, ours, path))}
-        result, clashes = merge(batch, base, ours, tree.graft(batch, theirs, used))
+        result, clashes = merge(batch, base, ours, tree.graft(batch, theirs, used), sides=_UNAPPLY)
         if clashes := clashes + hazards.open_databases(batch, root, ours, result):
-            hint = "Here is your directory, and there is what it was before. Undo your own change, and try again."
+            hint = "Undo your own changes to these files, and try again."
             raise refusal("You have since changed what the apply wrote", clashes, hint)
         undone = list(changes(batch, ours, result))
         then, now = record.get("git"), _git_place(root)

@@ -30,7 +30,7 @@ export function dialog(title, body, verb, submit) {
 }
 
 const note = (label, required) => h("label", label, h("textarea", { name: "text", rows: 3, required, autofocus: true }));
-const goOn = (run) => run.task && h("label.check", h("input", { type: "checkbox", name: "resume", checked: true }), "Have the agent go on");
+const goOn = (run) => run.task && h("label.check", h("input", { type: "checkbox", name: "resume", checked: true }), "Resume the agent");
 
 /** `owner()` is the run of the selected step, and `refresh(run)` reads the runs again and shows one. */
 export function actions(state, owner, refresh) {

@@ -127,7 +127,7 @@ class Link:
         return threading.active_count() == 1 and not self._waiting
 
     def request(self, op: str, *payload: Any) -> dict[str, Any]:
-        """Ask the driver for a step. On the way, leave a copy of this process parked, from which a fork can go on."""
+        """Ask the driver for a step. On the way, leave a copy of this process parked, from which a fork can continue."""
         if not self._is_alone():
             return self.submit(op, *payload).result()
         data, clock, footing = pickling.to_driver(payload), self.clock.take(), self._visitor.footing()
@@ -273,7 +273,7 @@ def _answer(reply: Any) -> Any:
 
 
 def _fork_apart() -> int | None:
-    """A copy in a process group of its own by the time that either side goes on, so that it outlasts this one's."""
+    """A copy in a process group of its own by the time that either side continues, so that it outlasts this one's."""
     try:
         pid = os.fork()
     except OSError:  # Out of memory or processes: a fork of this step will replay.

@@ -1,4 +1,4 @@
-"""Past a limit on files, the step is refused in plain words, and the run goes on."""
+"""Past a limit on files, the step is refused in plain words, and the run continues."""
 
 import pytest
 from disk import bash, listing, ok, python, seen
@@ -52,6 +52,6 @@ def test_a_deep_tree_within_the_limit_works_throughout(ws, root):
 def test_the_deepest_tree_that_a_run_takes_goes_through_a_bundle(ws, root, tmp_path):
     bash(root, nested(200))
     run = ws.open()
-    bundle.export(ws._history.store, [run._row], tmp_path / "bundle")
+    bundle.export(ws._history.store, [run._record], tmp_path / "bundle")
     [row] = bundle.load(Store(tmp_path / "other"), tmp_path / "bundle")
     assert row.head == run.head.id

@@ -15,7 +15,7 @@ from shepherd.meta import rollouts
 from shepherd.store.bundles import bundle
 from shepherd.testing import Scripted, call
 
-PROJECT = Path(__file__).parents[2]
+PROJECT = Path(__file__).parents[3]
 TASKS = PROJECT / "examples/harbor"
 
 
@@ -55,7 +55,7 @@ def test_siblings_get_the_server_that_their_prefix_started(ws, images):
 @pytest.mark.namespaces
 def test_a_bundle_carries_the_image(ws, task, images, tmp_path):
     run = attempt(ws, task, images, "echo mine >/etc/note").run
-    bundle.export(ws._history.store, [run._row], tmp_path / "bundle")
+    bundle.export(ws._history.store, [run._record], tmp_path / "bundle")
     with sp.workspace(ws.root, store=tmp_path / "store") as other:
         bundle.load(other._history.store, tmp_path / "bundle")
         assert other.runs()[0].fork().sh("cat /etc/note; ls").stdout == "mine\nevents\n"

@@ -21,7 +21,7 @@ class Elsewhere(Executor):
         site, job = shipping.pack(function, args, kwargs)
 
         def fetch(heads, have):
-            shipping.send(site.directory, heads, have, file := io.BytesIO())
+            shipping.send(site.history.directory, heads, have, file := io.BytesIO())
             self.fetched.append(file.tell())
             file.seek(0)
             return file

@@ -70,7 +70,7 @@ def test_odd_files_are_kept_through_a_bundle(ws, root, tmp_path):
 
     run = ws.open(name="odd")
     ok(run, ODD)
-    bundle.export(ws._history.store, [run._row], tmp_path / "bundle")
+    bundle.export(ws._history.store, [run._record], tmp_path / "bundle")
     with sp.workspace(root, store=tmp_path / "other", backend=ws.backend) as other:
         bundle.load(other._history.store, tmp_path / "bundle")
         assert seen(other.get("odd").fork(), times=True) == seen(run, times=True)

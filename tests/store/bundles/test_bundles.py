@@ -40,7 +40,7 @@ def file(tmp_path):
 
 
 def export(run, file, *have):
-    return bundle.export(run._history.store, [run._row], file, [commit.id for commit in have])
+    return bundle.export(run._history.store, [run._record], file, [commit.id for commit in have])
 
 
 def load(ws, file, **options):
