@@ -1,7 +1,5 @@
 """Every error that Shepherd raises on purpose: a cause, and a next step."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 

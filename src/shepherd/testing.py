@@ -1,7 +1,5 @@
 """A scripted model, for tests and demos. It stands in for intelligence only: all that it asks for is really done."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace

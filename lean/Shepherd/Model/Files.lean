@@ -50,7 +50,7 @@ def Tree.at (t : Tree) (p : Path) : Option Node := t.nodes.at p
 /-- Two trees hold the same at every path. -/
 def Same (a b : Tree) : Prop := ∀ p, a.at p = b.at p
 
-/-- What a walk from the root finds (`store/scan.py`). -/
+/-- What a walk from the root finds (`store/files/scan.py`). -/
 def scan (m : Map Node) : Tree where
   nodes := table m.keys fun p => if ∀ q ∈ above p, m.at q = some .dir then m.at p else none
   rooted p q there inside := by
@@ -116,7 +116,7 @@ def layerEntry (old new : Tree) (p : Path) : Option Entry :=
 /-- The layer that turns `old` into `new` (`checkout.write_layer`). What is removed gets one whiteout, at its top. -/
 def writeLayer (old new : Tree) : Map Entry := table (old.nodes.keys ++ new.nodes.keys) (layerEntry old new)
 
-/-- As in `sandbox/layers.py`, `tree` is what the stack is said to give up to here. -/
+/-- As in `sandbox/cache/layers.py`, `tree` is what the stack is said to give up to here. -/
 structure Layer where
   entries : Map Entry
   tree : Tree
@@ -156,7 +156,7 @@ def maxLayers := 3
 def push (base : Stack) (tree : Tree) : Stack :=
   if base.length < maxLayers then build base tree else compact (build base tree)
 
-/-! ### Merging (`store/merge.py`), with a file's content taken as a whole -/
+/-! ### Merging (`store/files/merge.py`), with a file's content taken as a whole -/
 
 def pick (base ours theirs : Tree) (p : Path) : Option Node :=
   if base.at p = ours.at p then theirs.at p else ours.at p

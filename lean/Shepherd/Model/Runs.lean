@@ -30,7 +30,7 @@ def treeOf : Commit → Tree
   | [] => .empty
   | step :: _ => step.tree
 
-/-! ### Handlers (`runtime/handlers.py`) -/
+/-! ### Handlers (`runtime/tasks/handlers.py`) -/
 
 /-- `before` passes a command on, or another, or denies it. `allows` judges the files before and after it. -/
 structure Handler where
@@ -49,7 +49,7 @@ def dispatch (sandbox : Stack) : List Handler → Command → Stack × Outcome
       let staged := dispatch sandbox outer chosen
       if handler.allows (top sandbox) (top staged.1) then staged else (push staged.1 (top sandbox), .denied)
 
-/-! ### Tasks (`runtime/transcript.py`, `agent.py` and `record.py`) -/
+/-! ### Tasks (`runtime/agent/` and `runtime/replay/`) -/
 
 /-- A deterministic task: the steps so far decide its next effect, or that it has ended. -/
 abbrev Task := Commit → Option Effect
@@ -91,7 +91,7 @@ def replay (task : Task) : Commit → Except Nat Commit
     | .error n => .error n
     | .ok done => if step.byHand ∨ task done = some step.asked then .ok (step :: done) else .error done.length
 
-/-! ### Runs (`runtime/recorder.py` and `driver.py`) -/
+/-! ### Runs (`runtime/step/recorder.py` and `runtime/engine/driver.py`) -/
 
 structure Run where
   head : Commit

@@ -1,7 +1,5 @@
 """What this host can do, found by doing it in a throwaway workspace on the store's own filesystem."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import sys
@@ -64,7 +62,9 @@ def examine(root: str, store: str | None) -> Iterator[Finding]:
             yield _caches(internal.history(ws).store)
     yield Finding("hard links", False, "a fork or a revert makes separate files of them", "Use symbolic links.")
     if reason:
-        yield from _copy_limits()
+        remedy = "The overlay backend has it."
+        yield Finding("live state", False, "servers are restarted and bodies replayed; forks share the host's ports", remedy)
+        yield Finding("packages and images", False, "there is no private system root", remedy)
     keys = [name for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL") if os.environ.get(name)]
     remedy = "Set ANTHROPIC_API_KEY, OPENAI_API_KEY or OPENAI_BASE_URL. `shepherd demo` needs none."
     yield Finding("model settings", bool(keys), f"{', '.join(keys)} set (not tried)" if keys else "no key is set", remedy)
@@ -167,9 +167,3 @@ def _second_user(ws: Workspace) -> tuple[bool, str]:
         if works
         else "PostgreSQL, and packages that add a user, will not work",
     )
-
-
-def _copy_limits() -> Iterator[Finding]:
-    remedy = "The overlay backend has it."
-    yield Finding("live state", False, "servers are restarted and bodies replayed; forks share the host's ports", remedy)
-    yield Finding("packages and images", False, "there is no private system root", remedy)

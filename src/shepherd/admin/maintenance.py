@@ -1,7 +1,5 @@
 """`gc` and `check`, over a store's history and its caches together."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections.abc import Iterator

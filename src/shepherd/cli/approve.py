@@ -1,7 +1,5 @@
 """A person as the handler: each staged write is shown as a diff, and lands only if they say so."""
 
-from __future__ import annotations
-
 import os
 import select
 import sys

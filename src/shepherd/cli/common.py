@@ -1,7 +1,5 @@
 """What verbs share: their options, the history, and the run that a ref means."""
 
-from __future__ import annotations
-
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable

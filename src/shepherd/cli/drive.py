@@ -1,14 +1,12 @@
 """Driving a task in the foreground, which `run`, `fork` and `resume` all come to."""
 
-from __future__ import annotations
-
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import nullcontext
 
 from shepherd.cli import approve, common, output, render, running
-from shepherd.cli.start import demo_project, wrap
+from shepherd.cli.start import demo_project
 from shepherd.cli.watch import Watcher
 from shepherd.errors import ShepherdError
 from shepherd.history import reports
@@ -50,6 +48,8 @@ def check_options(run: Run, args: Namespace) -> None:
 
 def go_on(run: Run, args: Namespace, since: int) -> int | None:
     if is_wrapped(run):
+        from shepherd.cli.start import wrap  # It loads an HTTP client, which no other run needs.
+
         return wrap.go_on(run, args, paused=getattr(args, "paused", False))
     output.keep_stdout_for_json(args)
     asks = args.approve or (approve.NAME in internal.record(run).info.handlers and not args.unguarded)

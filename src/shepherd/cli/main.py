@@ -1,8 +1,7 @@
 """The entry point. It imports the chosen verb's module and no other, so that each verb starts quickly."""
 
-from __future__ import annotations
-
 import argparse
+import errno
 import os
 import signal
 import sys
@@ -151,8 +150,6 @@ def explain(error: BaseException, as_json: bool) -> int:
     if isinstance(error, ShepherdError):
         cause, hint, code = error.cause, error.hint, 2 if isinstance(error, UsageError) else 1
     elif isinstance(error, OSError):
-        import errno
-
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
         hint, code = "Free some space, and try again." if full else "Check the path and its permissions.", 1

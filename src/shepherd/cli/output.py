@@ -1,9 +1,8 @@
 """Results go to standard output and progress to standard error. What an agent wrote passes through `clean` first."""
 
-from __future__ import annotations
-
 import codecs
 import io
+import json
 import os
 import re
 import sys
@@ -88,8 +87,6 @@ def size(number: float) -> str:
 
 def print_json(data: object) -> None:
     """One line of ASCII."""
-    import json
-
     status("")
     _take_stdout_back()
     print(json.dumps(data), flush=True)

@@ -1,7 +1,5 @@
 """Steps, runs and diffs as text for a terminal."""
 
-from __future__ import annotations
-
 import shlex
 import sys
 from collections.abc import Iterable, Sequence

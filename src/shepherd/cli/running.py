@@ -1,7 +1,5 @@
 """What the verbs that act on runs share: the workspace, its grants, and handles on runs."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from typing import Any

@@ -1,7 +1,5 @@
 """Live progress: each step as it is committed, and below them what the run is doing now."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import time

@@ -1,12 +1,11 @@
 """Contact with the outside, which no fork or revert takes back."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import Start
+from shepherd.trace.patch import listed
 from shepherd.trace.summary import outside
 
 
@@ -21,9 +20,6 @@ def left_behind(trace: Sequence[Commit], to: Commit) -> list[str]:
     return sorted({host for step in range(shared.step + 1 if shared else 0, len(trace)) for host in outside(trace[step])})
 
 
-def warn(trace: Sequence[Commit], to: Commit) -> list[str]:
-    """Say what going from the head of `trace` to `to` cannot undo, and give those hosts."""
+def warn(trace: Sequence[Commit], to: Commit) -> None:
     if found := left_behind(trace, to):
-        names = ", ".join(found[:5]) + (f" and {len(found) - 5} more" if len(found) > 5 else "")
-        logging.getLogger("shepherd").warning("Steps after %d reached %s. That cannot be undone.", to.step, names)
-    return found
+        logging.getLogger("shepherd").warning("Steps after %d reached %s. That cannot be undone.", to.step, listed(found))

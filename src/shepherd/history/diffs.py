@@ -1,7 +1,5 @@
 """A run's work as a whole: its changes, their diff, and merging them into another run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 from shepherd.history.trace import Trace
@@ -36,10 +34,6 @@ def patch(store: Store, changes: Iterable[Change], binary: bool = True) -> Itera
     return filter(None, (patches.patch(store.objects, change, binary) for change in changes))
 
 
-def line_counts(store: Store, change: Change) -> tuple[int, int] | None:
-    return patches.line_counts(store.objects, change)
-
-
 def changes(store: Store, trace: Trace, all: bool) -> list[Change]:
     return between(store, trace[0], trace.head, all)
 
@@ -64,20 +58,16 @@ def conflicts(store: Store, ours: Trace, theirs: Trace, all: bool, staged: tuple
     return _merge(store, Scratch(source), ours, world, theirs.head, all)[1]
 
 
-def _require(clashes: list[Clash]) -> None:
+def require_none(clashes: list[Clash]) -> None:
     if clashes:
         raise refusal("The two runs conflict", clashes, "Make these agree in either run, and merge again.")
-
-
-def require_mergeable(store: Store, ours: Trace, theirs: Trace, all: bool) -> None:
-    _require(conflicts(store, ours, theirs, all))
 
 
 def merged(store: Store, batch: Batch, trace: Trace, world: str, effect: Merge) -> str:
     """The tree of volumes `world` after a merge."""
     batch.hold_gc()  # The other run may be discarded before this step is published.
     result, clashes = _merge(store, batch, trace, world, store.commit(effect.commit), effect.all)
-    _require(clashes)
+    require_none(clashes)
     top = tree.child(batch, world, WORK)
     assert top
     return tree.update(batch, world, {WORK: top._replace(id=result)})

@@ -1,7 +1,5 @@
 """Watching a run through the store, which works from any process and which the run cannot notice."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Steps and runs as HTML, for Jupyter. Every string of the trace passes through `_text`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from html import escape
 

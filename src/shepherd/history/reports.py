@@ -1,7 +1,5 @@
 """Runs as their user sees them: the tree of a family of forks, and what there is to say of each run."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,11 +13,7 @@ from shepherd.trace import summary
 from shepherd.trace.commit import Commit, state
 from shepherd.trace.objects import load_record
 
-_TASK = {
-    "transcript": "conversation",
-    "process": "task from its parked process",
-    "replay": "task by replay of its body",
-}
+_TASK = {"transcript": "conversation", "process": "task from its parked process", "replay": "task by replay of its body"}
 _PROCESSES = {
     "memory": "processes, with their memory",
     "restarted": "processes, by a restart",

@@ -1,7 +1,5 @@
 """Tasks in the Harbor (Terminal-Bench 2) folder format, as problems for `rollouts`."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """A task folder in Harbor's format, and the image that it runs in."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

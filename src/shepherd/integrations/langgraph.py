@@ -1,7 +1,5 @@
 """Tools for LangGraph. Each checkpoint names a commit, so the graph's time travel moves the files too."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable

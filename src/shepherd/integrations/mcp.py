@@ -1,7 +1,5 @@
 """An MCP server whose tools work in a run, so that its client can fork and revert all that they do."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable

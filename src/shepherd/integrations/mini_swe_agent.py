@@ -1,7 +1,5 @@
 """An environment for mini-swe-agent, in which each action is a step of a run."""
 
-from __future__ import annotations
-
 import os
 import platform
 import shlex
@@ -29,7 +27,7 @@ class _Config:
 
 
 class Environment:
-    """Works in `run`, or the run of that name, or else a new run of the current directory. Set `.run` to continue in a fork."""
+    """Works in `run`, the run of that name, or a new run of the current directory. Set `.run` to move to a fork."""
 
     def __init__(
         self, run: Run | str | None = None, *, cwd: str = "", env: Mapping[str, str] | None = None, timeout: float = 30

@@ -1,7 +1,5 @@
 """A Transformers language model in this process, as a model for tasks. It reports the exact ids that it sampled."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import os

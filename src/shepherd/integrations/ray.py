@@ -1,7 +1,5 @@
 """An executor that runs calls on a Ray cluster. Ray schedules and retries them; this only carries their runs."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 import threading

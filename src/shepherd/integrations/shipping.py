@@ -4,8 +4,6 @@ The far side works on copies, and nothing at home changes until the whole result
 off leaves no trace, and may be made again. Both sides are the user's own, so this trusts what a bundle would not.
 """
 
-from __future__ import annotations
-
 import io
 import pickle
 import traceback

@@ -1,7 +1,5 @@
 """A run's shell and files as plain functions, for a framework to offer to its model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -3,8 +3,6 @@
 It is not built on TRL, whose `GRPOTrainer` works out one advantage for each whole sequence itself.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Two small meta-agents: the best of N attempts, and retrying from the last green step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import nullcontext

@@ -1,7 +1,5 @@
 """CooperBench (arXiv 2601.13295): two features of one repository, built by one agent or by two at once."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

@@ -1,7 +1,5 @@
 """Edits of a workflow: what a proposer reads, what it answers, and what comes of it."""
 
-from __future__ import annotations
-
 import difflib
 import json
 from collections.abc import Mapping, Sequence

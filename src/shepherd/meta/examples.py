@@ -1,7 +1,5 @@
 """Examples from JSON Lines or CSV, as editors and spreadsheets save them."""
 
-from __future__ import annotations
-
 import codecs
 import csv
 import io

@@ -1,7 +1,5 @@
 """Where to fork a root. A chooser gives up to `count` turns; siblings sample that turn anew, and all after it."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Sequence
 from random import Random

@@ -1,7 +1,5 @@
 """An optimizer's proposals and trials so far. A search that starts again takes them from here, and pays for none twice."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

@@ -1,7 +1,5 @@
 """What a search pays for its model calls, and a handler that holds it to its budget."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

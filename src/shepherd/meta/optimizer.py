@@ -1,7 +1,5 @@
 """Improve a workflow by edits, each judged by a replay that pays only for what the edit reaches."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import logging
@@ -232,7 +230,7 @@ class _Search:
         trials = self._trials(task, history, [*to_fix, *passed[:sample]])
         gains = [trial.score - self._best[one].score for one, trial in trials.items()]
         if sum(gains) <= 0:
-            return self._note(edit, f"fixed {sum(gain > 0 for gain in gains)}, broke {sum(gain < 0 for gain in gains)}")
+            return self._note(edit, f"mended {sum(gain > 0 for gain in gains)}, broke {sum(gain < 0 for gain in gains)}")
         trials |= self._trials(task, history, self._held)
         if (score := fmean(trials[one].score for one in self._held)) < self.score:
             return self._note(edit, "worse on the held-out examples", score)

@@ -1,7 +1,5 @@
 """What a supervisor is asked, what it may answer, and two policies: rules, and a model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal

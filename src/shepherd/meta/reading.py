@@ -1,7 +1,5 @@
 """Runs as text, for a model that is to judge them."""
 
-from __future__ import annotations
-
 import shepherd as sp
 
 

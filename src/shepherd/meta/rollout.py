@@ -1,7 +1,5 @@
 """Tree rollouts: several roots for each problem, and siblings that fork from a root at chosen turns."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait

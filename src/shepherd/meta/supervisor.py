@@ -1,7 +1,5 @@
 """Workers side by side on one repository, with each write checked against the others' before it lands."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence

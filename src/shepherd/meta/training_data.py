@@ -1,7 +1,5 @@
 """Trees as training data: the very token ids that the server saw and sampled, never tokenized again."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

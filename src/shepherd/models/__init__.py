@@ -1,7 +1,6 @@
 """Models: one adapter for each wire protocol, behind one small interface."""
 
-from __future__ import annotations
-
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol, runtime_checkable
@@ -30,8 +29,6 @@ class Recorded(str):
 
 def is_model(value: object) -> bool:
     """Stricter than `isinstance(value, Model)`, which holds for anything with a `name` and a `complete`."""
-    import inspect
-
     if not (callable(getattr(type(value), "complete", None)) and isinstance(value, Model) and isinstance(value.name, str)):
         return False
     try:

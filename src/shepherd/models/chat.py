@@ -1,7 +1,5 @@
 """The Chat Completions protocol: OpenAI's, and that of vLLM, SGLang, llama.cpp, Ollama and OpenRouter."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

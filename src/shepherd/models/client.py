@@ -1,7 +1,5 @@
 """The official SDKs, which carry requests and hold the keys. Importing one takes a second, so that waits for a call."""
 
-from __future__ import annotations
-
 import importlib
 import json
 import os

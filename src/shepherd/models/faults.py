@@ -1,7 +1,5 @@
 """What went wrong with a request: whether to try again and when, and what to tell the user."""
 
-from __future__ import annotations
-
 import email.utils
 import re
 import time

@@ -1,7 +1,5 @@
 """What the runtime and every adapter agree on."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextvars import ContextVar
 

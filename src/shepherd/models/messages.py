@@ -1,7 +1,5 @@
 """Anthropic's Messages protocol."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from contextlib import suppress

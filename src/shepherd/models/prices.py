@@ -1,7 +1,5 @@
 """What a call cost, by the list prices that `genai-prices` ships with. Nothing is fetched."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from shepherd.trace.outcomes import Reply

@@ -1,7 +1,5 @@
 """A model behind one of the three protocols."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import random

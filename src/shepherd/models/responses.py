@@ -1,7 +1,5 @@
 """OpenAI's Responses protocol. Nothing is stored with the provider: each request holds its whole history."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The exact tokens of an exchange, for training: `prompt_token_ids`, `token_ids` and `logprobs`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from shepherd.errors import ShepherdError

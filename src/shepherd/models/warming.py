@@ -1,7 +1,5 @@
 """Calls that start together on a cold prefix: one goes first and warms it, and the rest then read it."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Iterator

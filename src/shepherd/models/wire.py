@@ -4,8 +4,6 @@ Each of `messages`, `responses` and `chat` is pure functions over plain dicts: `
 `ModelCall` and `call` reads one back, `gather` joins a stream's events into a whole response, and `reply` reads that.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

@@ -1,7 +1,5 @@
 """What the command line, the web page and the integrations need beyond the public API. It may change in any release."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

@@ -227,7 +227,7 @@ class Run(RunRef):
     def _merge(self, other: Run | str, all: bool) -> Commit:
         other = self._other(other)
         theirs = other._trace
-        diffs.require_mergeable(self._history.store, self._trace, theirs, all)
+        diffs.require_none(diffs.conflicts(self._history.store, self._trace, theirs, all))
         return self._step(Merge(other.name, theirs.head.id, all))
 
     def merge(self, other: Run | str, all: bool = False) -> Commit:

@@ -1,7 +1,5 @@
 """What a task does to other runs. Each is a `FunctionCall` of its own run, so it is recorded and can be handled."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Mapping

@@ -24,7 +24,6 @@ from shepherd.runtime.tasks import ambient, handlers, handles
 from shepherd.runtime.tasks import task as tasks
 from shepherd.runtime.tasks.handles import GitRepo, Handle, Network, System
 from shepherd.runtime.tasks.task import Task
-from shepherd.store.runs import TaskSpec
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import Start
 from shepherd.trace.grants import Access, Hosts, ReadWrite
@@ -153,24 +152,18 @@ class Workspace:
         arguments = self._session.look_up(task._signature.bind(args, kwargs))
         binding = Binding(task, arguments, task.model or self._session.model, handlers.current())
         binding.require_model()
-        return self._create(task._options.get("name"), tuple(arguments.values()), binding, tasks.describe(task, arguments))
+        spec = tasks.describe(task, arguments)
+        return self._create(task._options.get("name"), tuple(arguments.values()), binding, task=spec)
 
     def run(self, task: Task[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Run:
         """Run a task to its end. A failure is the run's status, not an exception."""
         return self.start(task, *args, **kwargs)._finish()
 
-    def _create(
-        self,
-        name: str | None,
-        values: tuple[object, ...],
-        binding: Binding,
-        task: TaskSpec | None = None,
-        agent: tuple[str, ...] = (),
-    ) -> Run:
-        """The run is granted the handles among `values`."""
+    def _create(self, name: str | None, values: tuple[object, ...], binding: Binding, **fields: Any) -> Run:
+        """The run is granted the handles among `values`. `fields` are more of its `Start`."""
         if any(isinstance(value, GitRepo) and value._root != str(self.root) for value in values):
             raise ShepherdError("A handle belongs to another workspace.", "Make it with this one's repo().")
-        start = Start(str(self.root), handles.policy_of(values), task, agent=agent)
+        start = Start(str(self.root), handles.policy_of(values), **fields)
         return Run(self._dispatcher, creating.from_directory(self._session, name, start, binding, self._image))
 
     # The record

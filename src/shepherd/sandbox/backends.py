@@ -1,7 +1,5 @@
 """Choosing a backend, by trying a real mount."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sys

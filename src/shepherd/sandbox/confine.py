@@ -1,7 +1,5 @@
 """The copy backend's jail, which has no mounts to help it: Landlock on Linux, Seatbelt on macOS."""
 
-from __future__ import annotations
-
 import os
 import struct
 import sys
@@ -15,28 +13,13 @@ from shepherd.trace.effects import Start
 from shepherd.trace.grants import Policy, within
 
 MAC = sys.platform == "darwin"
-_SYSTEM = (
-    "/usr",
-    "/bin",
-    "/sbin",
-    "/lib",
-    "/lib32",
-    "/lib64",
-    "/etc",
-    "/opt",
-    "/nix",
-    "/snap",
-    "/sys",
-    "/proc",
-    "/var/lib/dpkg",
-)
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/ptmx", "/dev/shm")
 _CAPSET = {"x86_64": 126, "aarch64": 91, "riscv64": 91}
 Rules = dict[str, Any]  # `paths`: (path, writable, or None if closed); `ports`: where TCP may connect.
 
 
 def system_paths() -> tuple[str, ...]:
-    return seatbelt.SYSTEM if MAC else _SYSTEM
+    return seatbelt.SYSTEM if MAC else (*linux.SYSTEM, "/proc")
 
 
 def mechanism() -> str | None:
@@ -96,7 +79,7 @@ def apply(rules: Rules) -> None:
         shown = [path for path, can in rules["paths"] if can is False]
         readable = [part for path in shown for part in readable_except(path, closed)]
         writable = [*(path for path, can in rules["paths"] if can), *_DEVICES]
-        listable = [path for path in shown if path in _SYSTEM and not within(rules["root"], path)]
+        listable = [path for path in shown if path in system_paths() and not within(rules["root"], path)]
         landlock.restrict(readable, writable, listable=listable, ports=rules["ports"])
     linux.prctl(38, 1)  # No new privileges: a program that root starts gets back none of what is dropped here.
     if number := _CAPSET.get(os.uname().machine):

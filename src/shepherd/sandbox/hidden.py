@@ -1,7 +1,5 @@
 """The secrets that lie among the system's files, which commands may otherwise read."""
 
-from __future__ import annotations
-
 import os
 import stat
 from contextlib import suppress

@@ -1,7 +1,6 @@
 """Work on caches that no caller should wait for. Losing it, to a kill or an error, costs only space or speed."""
 
-from __future__ import annotations
-
+import logging
 import os
 import threading
 from collections import deque
@@ -43,8 +42,6 @@ def _work() -> None:
         except (OSError, ShepherdError):
             pass
         except Exception:
-            import logging
-
             logging.getLogger("shepherd").exception("Tidying a cache failed.")
         with _done:
             _jobs.popleft()

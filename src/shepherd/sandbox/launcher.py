@@ -1,7 +1,5 @@
 """The driver's end of the zygote, and of the keepers that it forks."""
 
-from __future__ import annotations
-
 import os
 import socket
 import subprocess

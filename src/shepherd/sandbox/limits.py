@@ -1,7 +1,5 @@
 """How much a run may use. `SHEPHERD_LIMITS` changes it, as in `time=2h,memory=8G`."""
 
-from __future__ import annotations
-
 import os
 import re
 from functools import cache

@@ -1,7 +1,5 @@
 """The kernel tells nobody but the refused program. So refusals are read off what that program printed."""
 
-from __future__ import annotations
-
 import os
 import re
 from functools import cache

@@ -4,8 +4,6 @@ The state is a bash script. It holds only what differs from a fresh shell, so th
 the driver passes in stays out of the store.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -1,7 +1,5 @@
 """Messages between Shepherd's own processes: a length, a body, and perhaps some descriptors."""
 
-from __future__ import annotations
-
 import errno
 import marshal
 import os

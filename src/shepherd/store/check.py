@@ -1,7 +1,5 @@
 """Looking for damage in a store, and repairing the objects of which a good copy can be found."""
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator

@@ -5,8 +5,6 @@ A cut falls where eight bytes in a row hash to a fixed pattern. Each byte hashes
 no compiled dependency. Cuts are no part of any id: the rule may change without a migration.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from hashlib import sha256
 

@@ -1,7 +1,5 @@
 """The SQLite file: its schema, its format version, and its failures in plain words."""
 
-from __future__ import annotations
-
 import errno
 import os
 import sqlite3

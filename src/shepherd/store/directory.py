@@ -1,7 +1,5 @@
 """A directory that is followed when the user moves it."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import sys

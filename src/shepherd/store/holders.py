@@ -1,7 +1,5 @@
 """Naming a stopped process that holds a lock, since whoever waits for it would wait for ever."""
 
-from __future__ import annotations
-
 import os
 import time
 from contextlib import suppress

@@ -4,8 +4,6 @@ In a Git repository it is under the Git directory, which `git clean` and `git st
 then only a pointer to it, made of empty directories, which Git neither lists nor stashes.
 """
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from pathlib import Path

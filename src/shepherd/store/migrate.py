@@ -1,7 +1,5 @@
 """Moving what earlier versions kept in the project's directory: the store, and the caches in it."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from contextlib import ExitStack, suppress

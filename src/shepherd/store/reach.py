@@ -1,7 +1,5 @@
 """What runs need: the objects that their heads, shelved heads and intents, and the store's roots, lead to."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 
 from shepherd.errors import Damaged

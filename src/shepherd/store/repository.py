@@ -1,7 +1,5 @@
 """Finding the Git repository of a directory, with no need for Git."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from pathlib import Path

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from shepherd.trace.outcomes import Failed, as_list
@@ -25,6 +25,7 @@ TRANSITIONS: dict[Status, set[Status]] = {
     "interrupted": {"running", *_REVERTED},
 }
 
+How = Literal["fork", "replay"]
 TaskSpec = dict[str, Any]  # A call of a task as plain data: see "task" in docs/format.md.
 
 
@@ -33,7 +34,7 @@ class Source(NamedTuple):
 
     run: str
     commit: str
-    how: Literal["fork", "replay"]
+    how: How
 
 
 class Restoration(NamedTuple):
@@ -113,6 +114,9 @@ _READERS = {
     "error": lambda data: Failed(*data),
     **dict.fromkeys(("models", "handlers", "dropped", "maker"), tuple),
 }
+
+
+InfoChange = Callable[[RunInfo], RunInfo]
 
 
 class RunRecord(NamedTuple):

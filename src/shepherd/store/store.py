@@ -1,12 +1,9 @@
 """A store: its directory, and the index of runs and commits. Many processes may share one."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
@@ -18,7 +15,7 @@ from shepherd.store.database import RESTORE, Database, disk_error
 from shepherd.store.directory import Followed
 from shepherd.store.locks import Lock
 from shepherd.store.objects import GC_LOCK, Batch, Objects
-from shepherd.store.runs import APPLIED, TRANSITIONS, RunInfo, RunRecord, Status
+from shepherd.store.runs import APPLIED, TRANSITIONS, InfoChange, RunInfo, RunRecord, Status
 from shepherd.trace.commit import Commit
 from shepherd.trace.objects import load_record
 
@@ -172,12 +169,12 @@ class Store:
             self._require_commit(head)
             self.db.query("UPDATE runs SET head=? WHERE id=?", head, rid)
 
-    def update_info(self, rid: str, change: Callable[[RunInfo], RunInfo]) -> None:
+    def update_info(self, rid: str, change: InfoChange) -> None:
         with self.db.transaction():
             if record := self.run(rid):
                 self.db.query("UPDATE runs SET info=? WHERE id=?", json.dumps(change(record.info).to_json()), rid)
 
-    def set_status(self, rid: str, *path: Status, change: Callable[[RunInfo], RunInfo] | None = None) -> None:
+    def set_status(self, rid: str, *path: Status, change: InfoChange | None = None) -> None:
         """Take a run through the statuses in `path`, and change its metadata in the same moment."""
         with self.db.transaction():
             if record := self.run(rid):

@@ -4,8 +4,6 @@ Most of the marking takes no lock. The rest of it, and the deletion, are one tra
 Rows go before their files, with a sync between, so a crash leaves at worst a file that nothing names.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """A run's files as its user thinks of them: volumes, paths, and what changed between two trees."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 from collections.abc import Iterator

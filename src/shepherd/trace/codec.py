@@ -1,7 +1,5 @@
 """Effects and outcomes as JSON: `{"kind": ..., field: value, ...}`, with bulky fields set apart."""
 
-from __future__ import annotations
-
 from dataclasses import fields
 from typing import Any, TypeVar
 

@@ -1,7 +1,5 @@
 """Effects: what a run sets out to do. Each is frozen, and each makes one commit."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """Steps as self-contained JSON, for other programs. docs/events.schema.json is the contract."""
 
-from __future__ import annotations
-
 from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields, is_dataclass

@@ -4,8 +4,6 @@
 which turns clean merges into conflicts.
 """
 
-from __future__ import annotations
-
 import io
 from bisect import bisect_left
 from collections import Counter

@@ -1,7 +1,5 @@
 """Changes as a unified diff, in the form that `git apply` takes."""
 
-from __future__ import annotations
-
 import os
 import re
 import zlib

@@ -1,7 +1,5 @@
 """A step in a few words, as the command line, the web page and a notebook all show it. None of it is escaped."""
 
-from __future__ import annotations
-
 import json
 import shlex
 from collections.abc import Iterable, Sequence

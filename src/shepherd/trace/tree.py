@@ -5,8 +5,6 @@ name, so that changing one file costs the same in a directory of any size. The s
 entries alone: equal directories have equal ids, however they were reached.
 """
 
-from __future__ import annotations
-
 import os
 import struct
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """What the page asks and does. It is the page's own, and no public interface."""
 
-from __future__ import annotations
-
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence

@@ -4,8 +4,6 @@ The token is the first part of every path. A cookie would also go to every other
 and one of those may be a server that an agent wrote.
 """
 
-from __future__ import annotations
-
 import inspect
 import json
 import re

@@ -1,7 +1,5 @@
 """`shepherd check`."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 

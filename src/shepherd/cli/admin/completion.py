@@ -1,7 +1,5 @@
 """`shepherd completion`. The scripts only call back here, so they never go stale."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from argparse import SUPPRESS, Action, ArgumentParser, Namespace

@@ -1,7 +1,5 @@
 """`shepherd doctor`: try each capability for real, and say what fixes those that are missing."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from shepherd.admin import doctor

@@ -1,7 +1,5 @@
 """`shepherd gc`."""
 
-from __future__ import annotations
-
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path

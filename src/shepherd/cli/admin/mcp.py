@@ -1,7 +1,5 @@
 """`shepherd mcp`: serve a run's tools over standard input and output."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import common, running

@@ -1,7 +1,5 @@
 """`shepherd diff`. To a pipe, it writes a patch that `git apply` takes."""
 
-from __future__ import annotations
-
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -11,6 +9,7 @@ from shepherd.history import diffs
 from shepherd.history.trace import Trace
 from shepherd.store.store import Store
 from shepherd.trace.changes import Change
+from shepherd.trace.patch import line_counts
 
 _BAR = 40
 
@@ -54,7 +53,7 @@ def show(store: Store, found: Sequence[Change], *, exact: bool = True) -> None:
 
 
 def _stat(store: Store, found: Sequence[Change]) -> str:
-    counts = [diffs.line_counts(store, change) for change in found]
+    counts = [line_counts(store.objects, change) for change in found]
     scale = max(_BAR, *(sum(pair) for pair in counts if pair), 0) / _BAR
     rows = []
     for change, pair in zip(found, counts, strict=True):

@@ -1,7 +1,5 @@
 """`shepherd log`. Steps are listed oldest first, so that a run reads as a story and `--follow` only appends."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import common, output, render

@@ -1,7 +1,5 @@
 """`shepherd ls`."""
 
-from __future__ import annotations
-
 import time
 from argparse import ArgumentParser, Namespace
 

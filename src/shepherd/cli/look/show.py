@@ -1,7 +1,5 @@
 """`shepherd show`."""
 
-from __future__ import annotations
-
 import sys
 import time
 from argparse import ArgumentParser, Namespace

@@ -1,7 +1,5 @@
 """`shepherd ui`."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

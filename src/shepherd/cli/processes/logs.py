@@ -1,17 +1,12 @@
 """Show what a run's background processes have written."""
 
-from __future__ import annotations
-
 import sys
 import time
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING
 
 from shepherd.cli import output, running
 from shepherd.errors import ShepherdError
-
-if TYPE_CHECKING:
-    from shepherd.sandbox.checkpoint.processes import Output
+from shepherd.sandbox.checkpoint.processes import Output
 
 
 def add_arguments(parser: ArgumentParser) -> None:

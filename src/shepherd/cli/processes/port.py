@@ -1,7 +1,5 @@
 """Open one of a run's ports on this machine's loopback."""
 
-from __future__ import annotations
-
 import time
 from argparse import ArgumentParser, Namespace
 

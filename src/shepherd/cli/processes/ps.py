@@ -1,7 +1,5 @@
 """List a run's background processes."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import output, running

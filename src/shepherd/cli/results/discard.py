@@ -1,7 +1,5 @@
 """`shepherd discard`."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import output, running

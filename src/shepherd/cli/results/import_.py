@@ -1,7 +1,5 @@
 """`shepherd import FILE`: add the run in a bundle to this store."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """`shepherd merge`."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import common, output, render, running

@@ -1,7 +1,5 @@
 """`shepherd unapply`."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import output, render, running

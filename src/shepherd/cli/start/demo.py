@@ -1,7 +1,5 @@
 """`shepherd demo`. Only the model is scripted: each thing that it says of the run is read from the run."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import shutil

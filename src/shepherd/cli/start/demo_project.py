@@ -1,7 +1,5 @@
 """The demo's small project, and the script of the model that works on it."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

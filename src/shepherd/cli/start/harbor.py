@@ -1,7 +1,5 @@
 """`shepherd harbor PATH`: run Harbor tasks, and report avg@k."""
 
-from __future__ import annotations
-
 import os
 from argparse import ArgumentParser, Namespace
 

@@ -1,7 +1,5 @@
 """`shepherd run`: a prompt, or a task from a file."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import os

@@ -1,21 +1,17 @@
 """`shepherd wrap`: run an unmodified agent in the sandbox. `fork` and `resume` come here to revive one."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import shutil
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 from shepherd.cli import common, output, render, running
 from shepherd.errors import ShepherdError
+from shepherd.integrations.wrap import home, upstream
+from shepherd.integrations.wrap.session import Session
 from shepherd.runtime import internal
 from shepherd.runtime.run import Run
-
-if TYPE_CHECKING:
-    from shepherd.integrations.wrap.session import Session
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -36,9 +32,6 @@ def run(args: Namespace) -> int:
     words = args.agent[1:] if args.agent[:1] == ["--"] else args.agent
     if not words:
         raise common.UsageError("There is no agent to run.", "Give its command line: shepherd wrap -- mini -t TASK")
-    from shepherd.integrations.wrap import home, upstream
-    from shepherd.integrations.wrap.session import Session
-
     ws, env = running.workspace(args), dict(map(_variable, args.env))
     argv = (_program(words[0], str(ws.root)), *words[1:])
     for text in (*argv, *env.values()):
@@ -64,8 +57,6 @@ def run(args: Namespace) -> int:
 
 def go_on(run: Run, args: Namespace, *, paused: bool = False) -> int:
     """Resume a wrapped run's agent from its head, on this terminal. If it cannot, say that the run is an open one."""
-    from shepherd.integrations.wrap.session import Session
-
     where = f"{run.name} at step {run.head.step}"
     if paused:
         output.result(

@@ -1,7 +1,5 @@
 """`shepherd exec`."""
 
-from __future__ import annotations
-
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace

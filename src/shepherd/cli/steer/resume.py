@@ -1,7 +1,5 @@
 """`shepherd resume`."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import drive, output, render, running

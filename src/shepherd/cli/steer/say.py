@@ -1,7 +1,5 @@
 """`shepherd say`."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import common, drive, output, render, running

@@ -1,7 +1,5 @@
 """`shepherd shell`: a prompt at which each command is a step. Commands get no terminal, as an agent's get none."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

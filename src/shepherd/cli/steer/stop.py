@@ -1,7 +1,5 @@
 """`shepherd stop`."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import output, render, running

@@ -1,7 +1,5 @@
 """The driver's end of the relay: it joins the agent to this process's terminal, or to its pipes."""
 
-from __future__ import annotations
-
 import fcntl
 import hmac
 import os

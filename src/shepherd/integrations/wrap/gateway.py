@@ -1,7 +1,5 @@
 """The HTTP server that a wrapped agent takes for its provider. It adds the real key, and tells the run of each call."""
 
-from __future__ import annotations
-
 import hmac
 import json
 import select

@@ -1,7 +1,5 @@
 """Bringing an agent's configuration from the user's home directory into a run's, less its secrets."""
 
-from __future__ import annotations
-
 import io
 import os
 import re

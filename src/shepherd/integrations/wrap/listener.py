@@ -1,7 +1,5 @@
 """A port of the driver's, in a run's network."""
 
-from __future__ import annotations
-
 import socket
 import threading
 from collections.abc import Callable

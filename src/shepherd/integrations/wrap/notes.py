@@ -4,8 +4,6 @@ The agent never learns of a note, so the gateway adds it to every later request 
 at the same place, which keeps the provider's cache.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Iterator

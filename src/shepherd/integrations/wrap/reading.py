@@ -3,8 +3,6 @@
 The agent has chosen what to send, so a shape that is not known here is recorded as it stands, and never refused.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from contextlib import suppress

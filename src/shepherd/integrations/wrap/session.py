@@ -4,8 +4,6 @@ A step is a model call, its reply, and all that the agent did about it. So it is
 comes, while that is held: the agent is at rest then, and if it is revived there, it only asks again.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import secrets

@@ -1,7 +1,5 @@
 """The providers behind the gateway, and the real keys, which only this process has."""
 
-from __future__ import annotations
-
 import os
 import re
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 Each choice here is a function of the trace alone, so that a resume or a replay makes it again.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The agent loop, which fills a task that has no body: ask the model, then do what it says."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +10,7 @@ from shepherd.runtime.agent import compaction, run_tools, tools, wording
 from shepherd.runtime.agent.transcript import Transcript
 from shepherd.runtime.engine.frame import Frame
 from shepherd.runtime.steering import Steering
-from shepherd.runtime.tasks import handles, values
+from shepherd.runtime.tasks import values
 from shepherd.runtime.tasks.signature import Function
 from shepherd.trace.effects import ModelCall
 from shepherd.trace.messages import Conversation, Tool, ToolCall
@@ -134,20 +132,6 @@ def _action(frame: Frame, own: dict[str, Function], call: ToolCall, index: int, 
     if call.name not in own:
         raise ShepherdError(f"There is no tool {call.name!r}.", f"There are: {', '.join([*tools.BUILT_IN, *own])}, finish.")
     signature = own[call.name]._signature
-    given = tools.arguments(call) | _handles_for(frame, own[call.name])
+    given = tools.arguments(call) | frame.handles_for(own[call.name])
     arguments = signature.load(given, frame.execution.recorder.start.root)
     return partial(frame.execution.call, frame, own[call.name], arguments, label, call=index)
-
-
-def _handles_for(frame: Frame, tool: Function) -> dict[str, Any]:
-    """A model cannot make a handle. A tool gets its caller's: of the same name, or else the first of its kind."""
-    found = {}
-    for name, parameter in tool._signature.parameters.items():
-        if parameter.is_handle:
-            ours: list[Any] = [
-                value for value in (frame.arguments.get(name), *frame.arguments.values()) if type(value) is parameter.kind
-            ]
-            if not ours:
-                raise ShepherdError(f"{tool.name} needs a {parameter.kind.__name__}.", "This task was granted none.")
-            found[name] = handles.to_json(ours[0])
-    return found

@@ -1,16 +1,13 @@
 """The tools of a task with no body that takes runs or tasks. Its record is enough to make them."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-from shepherd.errors import Denied, ShepherdError
+from shepherd.errors import ShepherdError
 from shepherd.runtime.agent.transcript import render
 from shepherd.runtime.run import Run
 from shepherd.runtime.steering import Steering
-from shepherd.runtime.tasks import handles
 from shepherd.runtime.tasks.calls import EffectFunction
 from shepherd.runtime.tasks.references import Named
 from shepherd.runtime.tasks.signature import Function
@@ -127,13 +124,6 @@ class Tools:
         """Start a task as a separate run, from your files as they are now. Directories are passed for you."""
         frame = self._frame
         target: Task[..., Any] = frame.held(Named(task, False))
-        given, root = dict(arguments or {}), frame.execution.recorder.start.root
-        ours = {name: one for name, value in frame.spec["arguments"].items() if (one := handles.recorded(value, root))}
-        for name, parameter in target._signature.parameters.items():
-            if parameter.is_handle:
-                fitting = [one for one in (ours.get(name), *ours.values()) if one and type(one) is parameter.kind]
-                if not fitting:
-                    raise Denied(f"{task} needs a {parameter.kind.__name__}.", "This task was granted none.")
-                given[name] = handles.to_json(fitting[0])
+        given, root = (arguments or {}) | frame.handles_for(target), frame.execution.recorder.start.root
         loaded = frame.with_held(target._signature.load(given, root))
         return _status(self._steering.start(*frame.subtask(target, loaded)))

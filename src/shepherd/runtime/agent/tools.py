@@ -1,7 +1,5 @@
 """What a model is told, and the tools that it is given."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """An agent's conversation, as a fold over the trace. Nothing else is needed to take it up again."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -4,8 +4,6 @@ The user's part is the instruction, the arguments, the result's type, the task's
 request is our wording of the steps before it, and until a replay goes live those are the recorded ones.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -63,7 +61,7 @@ def _same_opening(frame: Frame, opening: str) -> bool:
         began = frame.execution.recorder.start.task or {}
         return all(began.get(key) == spec[key] for key in ("instruction", "arguments"))
     # A nested task's instruction is recorded nowhere else, so an opening must always begin with it and a parameter.
-    commit = frame.execution.playback.call_of(frame.name)
+    commit = frame.execution.playback.calls.get(frame.name)
     if not (commit and isinstance(call := commit.effect, TaskCall) and call.arguments):
         return False
     head = tools.opening({**spec, "arguments": {next(iter(spec["arguments"]), ""): ""}})
@@ -73,8 +71,6 @@ def _same_opening(frame: Frame, opening: str) -> bool:
 def _next(frame: Frame) -> Effect | None:
     """In a replay, the frame's next recorded effect."""
     playback = frame.execution.playback
-    if not playback.is_replaying:
-        return None
     with playback.recorder.turn:
-        step = playback.next_of(frame.name)
+        step = playback.next_of(frame.name) if playback.is_replaying else None
     return asked(step) if step else None

@@ -4,8 +4,6 @@ Code and arguments go by value. What must stay in the driver, such as a model or
 goes as a token, and is the same object again when it comes back.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import io
 import pickle

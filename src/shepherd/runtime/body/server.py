@@ -1,7 +1,5 @@
 """The driver's side of a task's body: start or revive its process, and serve its requests."""
 
-from __future__ import annotations
-
 import contextvars
 import os
 import select

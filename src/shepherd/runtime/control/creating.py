@@ -1,14 +1,10 @@
 """Making a run: from the user's directory, or as a branch of another."""
 
-from __future__ import annotations
-
 import logging
 import os
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from shepherd.runtime.engine.binding import Binding
 from shepherd.runtime.engine.session import Session
@@ -16,7 +12,7 @@ from shepherd.runtime.tasks.handlers import with_installed
 from shepherd.sandbox.rootfs import unpack
 from shepherd.store import location, migrate
 from shepherd.store.objects import Batch
-from shepherd.store.runs import RunInfo, RunRecord, Source, new_run_id
+from shepherd.store.runs import How, InfoChange, RunInfo, RunRecord, Source, new_run_id
 from shepherd.store.worktree.snapshot import snapshot
 from shepherd.trace.commit import Commit, Origin, State, write_commit
 from shepherd.trace.effects import Start
@@ -62,23 +58,20 @@ def from_tree(
 
 
 def branch(
-    session: Session,
-    source: RunRecord,
-    commit: Commit,
-    name: str | None,
-    how: Literal["fork", "replay"],
-    change: Callable[[RunInfo], RunInfo] = lambda info: info,
+    session: Session, source: RunRecord, commit: Commit, name: str | None, how: How, change: InfoChange | None = None
 ) -> str:
     """A new run whose head is `commit`. It is one row in the index, and nothing more until it takes a step."""
     history, run, old = session.history, new_run_id(), source.info
     start, binding = history.start(source), session.binding(source.id)
     handlers = with_installed(binding.handlers)
-    info = change(RunInfo(old.start, task=old.task, model=old.model, models=old.models, handlers=old.handlers))
+    info = RunInfo(
+        old.start, task=old.task, model=old.model, models=old.models, handlers=old.handlers, imported=old.imported
+    )
+    info = change(info) if change else info
     info = info._replace(
         handlers=tuple(dict.fromkeys([*info.handlers, *(one.name for one in handlers if one.required)])),
         source=Source(source.id, commit.id, how),
         enforced=session.backend.enforcement(start),
-        imported=old.imported,
     )
     stem = f"{source.name.partition('-fork')[0]}-{how}"
     history.store.add_run(run, name, stem, commit.id, "paused" if start.task else "open", info)

@@ -1,7 +1,5 @@
 """Getting a call to a run's driver, in this process or in another."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import OrderedDict
@@ -104,8 +102,7 @@ class Dispatcher:
         return self.history.is_driven(run)
 
     def recent_commits(self, run: str) -> Iterable[Commit]:
-        driver = self._drivers.get(run)
-        execution = driver.execution if driver else None
+        execution = driver.execution if (driver := self.local(run)) else None
         return execution.latest.copy() if execution else ()
 
     def wait(self, run: str, through: tuple[Status, ...], timeout: float | None) -> None:

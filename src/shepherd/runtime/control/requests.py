@@ -1,7 +1,5 @@
 """Steering a run that another process drives. Requests and replies pass through the store."""
 
-from __future__ import annotations
-
 import json
 import time
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """What a run needs that the store cannot hold: its task's code, its model and its handlers."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

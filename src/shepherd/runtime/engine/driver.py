@@ -1,7 +1,5 @@
 """A run that this process holds the lock of: its status, and all that changes it."""
 
-from __future__ import annotations
-
 import contextvars
 import logging
 import socket
@@ -24,7 +22,7 @@ from shepherd.runtime.tasks.handles import policy_of
 from shepherd.sandbox import janitor
 from shepherd.sandbox.checkpoint import processes
 from shepherd.store.locks import Lock
-from shepherd.store.runs import Restoration, RunInfo, RunRecord, Status, TaskSpec
+from shepherd.store.runs import InfoChange, Restoration, RunInfo, RunRecord, Status, TaskSpec
 from shepherd.trace.commit import Commit, Origin, is_turn, state
 from shepherd.trace.effects import Effect, Say, TaskCall
 from shepherd.trace.grants import Policy
@@ -97,7 +95,7 @@ class Driver:
             self.check()
             yield
 
-    def _set(self, status: Status, change: Callable[[RunInfo], RunInfo] | None = None) -> None:
+    def _set(self, status: Status, change: InfoChange | None = None) -> None:
         self._store.set_status(self.run, status, change=change)
         self._session.announce()
 
@@ -235,7 +233,7 @@ class Driver:
             def noted(info: RunInfo) -> RunInfo:
                 return (binding.noted_in(info) if binding else info)._replace(task=task or info.task)
 
-            self._begin(playback, spec, chosen, noted)
+            self._begin(playback, spec, chosen, noted, None)
 
     def replay(self, source: RunRecord, binding: Binding, *, edited: bool) -> None:
         """Take this run, which is at step 0, along the steps of `source`."""
@@ -246,12 +244,7 @@ class Driver:
             self._begin(playback, self._history.require_task(record), binding, lambda info: info, source)
 
     def _begin(
-        self,
-        playback: Playback,
-        spec: TaskSpec,
-        binding: Binding,
-        change: Callable[[RunInfo], RunInfo],
-        source: RunRecord | None = None,
+        self, playback: Playback, spec: TaskSpec, binding: Binding, change: InfoChange, source: RunRecord | None
     ) -> None:
         self._session.bindings[self.run] = replace(binding, error=None)
         self.recorder.handlers = binding.handlers

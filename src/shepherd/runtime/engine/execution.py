@@ -264,7 +264,7 @@ class Execution:
                 frame.check_budgets()
         made = frame.origin(child=child, **by)
         if self.playback.is_replaying:
-            then = self.playback.call_of(child)
+            then = self.playback.calls.get(child)
             was_replaced = then and then.effect != asked(then)  # By a handler.
             outcome = nested(then.effect if then and was_replaced else effect)
             recorded = self._recorded(frame, effect, outcome=outcome)

@@ -12,7 +12,7 @@ from shepherd.errors import Denied, Exhausted
 from shepherd.models import Model
 from shepherd.runtime.engine.binding import no_model
 from shepherd.runtime.replay.playback import Ended
-from shepherd.runtime.tasks import references
+from shepherd.runtime.tasks import handles, references
 from shepherd.runtime.tasks.references import Named
 from shepherd.runtime.tasks.signature import Function
 from shepherd.runtime.tasks.task import Task
@@ -107,6 +107,18 @@ class Frame:
             return session.handle(record.id)._granted(named.writable)
         kind = "run" if named.is_run else "task"
         raise Denied(f"You hold no {kind} named {named.name}.", f"You were given: {', '.join(given) or 'none'}.")
+
+    def handles_for(self, tool: Function) -> dict[str, Any]:
+        """A model cannot make a handle. A tool gets its caller's: of the same name, or else the first of its kind."""
+        ours = {name: handles.recorded(data, "") for name, data in self.spec["arguments"].items()}
+        found = {}
+        for name, parameter in tool._signature.parameters.items():
+            if parameter.is_handle:
+                fitting = [one for one in (ours.get(name), *ours.values()) if one and type(one) is parameter.kind]
+                if not fitting:
+                    raise Denied(f"{tool.name} needs a {parameter.kind.__name__}.", "This task was granted none.")
+                found[name] = handles.to_json(fitting[0])
+        return found
 
     def with_held(self, value: Any) -> Any:
         """What a model gave, with each name of a run or a task looked up."""

@@ -1,7 +1,5 @@
 """Task processes that wait to be copied: the nursery, and one parked fork of a body for each step."""
 
-from __future__ import annotations
-
 import os
 import resource
 import socket

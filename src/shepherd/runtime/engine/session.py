@@ -1,7 +1,5 @@
 """What this process holds for a workspace, which the drivers of all its runs share."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from functools import cached_property

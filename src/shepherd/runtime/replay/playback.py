@@ -57,7 +57,7 @@ class Playback:
         self._steps: deque[Commit] = deque()  # Those that are yet to be given back, in order.
         self._window: list[Commit] = []  # For a resume: the steps from where the top task picks up.
         self._begun: set[str | None] = set()  # Their frames.
-        self._calls: dict[str, Commit] = {}  # For a replay: the call that made each nested frame.
+        self.calls: dict[str, Commit] = {}  # For a replay: the call that made each nested frame.
         self._models: Collection[str] | None = None  # Names that count as one model. With `None`, all do.
         self._in_body = bool((recorder.start.task or {}).get("body"))  # Whether the latest task to act has a body.
 
@@ -79,7 +79,7 @@ class Playback:
     ) -> Playback:
         playback = cls(recorder, "edit" if edited else "replay")
         playback._steps, playback._models, playback.source_finished = deque(source[1:]), models, finished
-        playback._calls = {child: commit for commit in playback._steps if (child := origin(commit).child)}
+        playback.calls = {child: commit for commit in playback._steps if (child := origin(commit).child)}
         playback._pass_steps_by_hand(all_of_them=False)
         return playback
 
@@ -118,15 +118,12 @@ class Playback:
         step = self.next_of(frame)
         return (origin(step).clock or ()) if step else ()
 
-    def call_of(self, frame: str) -> Commit | None:
-        return self._calls.get(frame)
-
     def granted(self, frame: str) -> Policy | None:
         """What a call of a task was allowed in the record, if the record tells."""
         start = self.recorder.start
         if not frame:
             return start.policy
-        commit, outer = self._calls.get(frame), self.granted(frame.rpartition("/")[0])
+        commit, outer = self.calls.get(frame), self.granted(frame.rpartition("/")[0])
         if commit is None or outer is None or not isinstance(commit.effect, TaskCall):
             return None
         return outer & handles.policy_of(handles.recorded(value, start.root) for value in commit.effect.arguments.values())

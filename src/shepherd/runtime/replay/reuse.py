@@ -1,7 +1,5 @@
 """What an edited replay can still take from the record after it has gone live."""
 
-from __future__ import annotations
-
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable

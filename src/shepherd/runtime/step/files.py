@@ -1,7 +1,5 @@
 """Reading, writing and editing files. A command does it, so that the jail decides what is allowed."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 import shlex

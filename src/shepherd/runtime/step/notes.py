@@ -1,7 +1,5 @@
 """Notes that wait for a task's next model call. Each is stored as an intent, so that a kill loses none."""
 
-from __future__ import annotations
-
 from collections import deque
 from contextlib import suppress
 

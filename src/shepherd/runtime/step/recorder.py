@@ -1,7 +1,5 @@
 """One step, from its intent through its handlers and the sandbox to its commit."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence

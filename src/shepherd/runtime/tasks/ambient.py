@@ -1,7 +1,5 @@
 """Where a call of a task or an effect goes: to the driver from inside a body, or else to a workspace."""
 
-from __future__ import annotations
-
 from contextvars import ContextVar
 from typing import Any, Protocol
 

@@ -1,7 +1,6 @@
 """What a body can call besides its handles: effect functions and a model."""
 
-from __future__ import annotations
-
+import contextvars
 import sys
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
@@ -45,7 +44,6 @@ def ask(
 def in_thread(work: Callable[[], R]) -> Coroutine[Any, Any, R]:
     """Like `asyncio.to_thread`, with a thread of its own: a pool would limit how many runs go at once."""
     import asyncio
-    import contextvars
     from concurrent.futures import ThreadPoolExecutor
 
     async def wait() -> R:

@@ -1,7 +1,5 @@
 """Handlers: functions that stand between a task and its effects."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 import threading
@@ -71,13 +69,13 @@ def handle(
         new = Handler(kind, handler, None, required)
     else:
         raise ShepherdError(f"{kind!r} is not a kind of effect.", "Give a class such as sp.Shell, or sp.Effect for all.")
-    token = installed.set((*current(), new))
+    inside = (*current(), new)
     if shared := required and _covers_threads():
         _of_main_thread.append(new)
     try:
-        yield
+        with using(inside):
+            yield
     finally:
-        installed.reset(token)
         if shared:
             _of_main_thread.remove(new)
 

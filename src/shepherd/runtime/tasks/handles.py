@@ -1,7 +1,5 @@
 """Handles: the arguments through which a task is granted a directory, the network or a system root."""
 
-from __future__ import annotations
-
 import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """A function's parameters and result, as tasks and effect functions both need them."""
 
-from __future__ import annotations
-
 import inspect
 import typing
 from collections.abc import Callable, Mapping

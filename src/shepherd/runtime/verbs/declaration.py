@@ -4,8 +4,6 @@ In a body the method itself does not run. The call goes to the driver by the ver
 and records it as a step of the body's own run, named `run_VERB`.
 """
 
-from __future__ import annotations
-
 import inspect
 import os
 from collections.abc import Callable, Mapping

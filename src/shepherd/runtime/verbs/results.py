@@ -1,7 +1,5 @@
 """How the value of a verb is recorded as JSON in the driver, and made again from that in a body."""
 
-from __future__ import annotations
-
 import base64
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import cached_property

@@ -1,7 +1,5 @@
 """One limit for the caches of all the user's projects, kept with no manual `gc`."""
 
-from __future__ import annotations
-
 import json
 import os
 import time

@@ -4,8 +4,6 @@ Every change to a file or a directory sets its ctime, which no program can set b
 stamp when it is made, and is as it was if nothing in it is newer than that.
 """
 
-from __future__ import annotations
-
 import os
 import stat
 import time

@@ -4,8 +4,6 @@ Any other tree is one small layer away from a nearby anchor. Layers are never sy
 is kept apart for each boot: one that a power cut may have torn is never used.
 """
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Callable, Iterable

@@ -4,8 +4,6 @@ It needs no index, so it works on a disk that is too full to open one. What goes
 to a name that starts with a dot, and so is never seen half removed.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import stat

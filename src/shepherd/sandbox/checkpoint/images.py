@@ -4,8 +4,6 @@ An image is a directory that a record of processes names. Its writer holds a loc
 readers. Images hold whole memories, secrets too: they are closed to other users, and never exported.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import re

@@ -4,8 +4,6 @@ A run's files are at another path in each directory of the pool, it shares the h
 process comes back with its memory.
 """
 
-from __future__ import annotations
-
 import fcntl
 import marshal
 import os

@@ -1,7 +1,5 @@
 """The copy backend's pool of plain directories. One is moved to a commit by writing the difference."""
 
-from __future__ import annotations
-
 import fcntl
 import marshal
 import os

@@ -4,8 +4,6 @@ A virtual environment, an editable install and a `.git` file each hold an absolu
 rewritten on the way into a plain directory and back on the way out, so the store never sees it.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import stat

@@ -1,7 +1,5 @@
 """Inside a keeper: start a command, gather its output, and keep draining what it left running."""
 
-from __future__ import annotations
-
 import os
 import select
 import signal

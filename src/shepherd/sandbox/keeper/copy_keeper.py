@@ -1,7 +1,5 @@
 """The copy backend's keeper. With no PID namespace to hold a run's processes, it keeps track of them itself."""
 
-from __future__ import annotations
-
 import os
 import signal
 import socket

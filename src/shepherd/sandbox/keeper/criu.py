@@ -3,8 +3,6 @@
 CRIU is the host's, and comes in by descriptors, so that it works whatever the run's root holds.
 """
 
-from __future__ import annotations
-
 import ctypes
 import fcntl
 import os

@@ -1,7 +1,5 @@
 """Inside a keeper: freeze, dump, thaw and restore the processes that commands left running."""
 
-from __future__ import annotations
-
 import marshal
 import os
 import signal

@@ -8,8 +8,6 @@ Mounts decide what is seen and what is read-only. Landlock refuses writes a seco
 mounts, and keeps a nested task's commands from tracing those of a wider policy.
 """
 
-from __future__ import annotations
-
 import _thread
 import os
 from collections.abc import Callable, Sequence

@@ -5,8 +5,6 @@ volume, at the path that it has on the host. Nothing else of the host is there. 
 System grant, the root is itself an overlay, of the `system` volume.
 """
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Iterable, Sequence
@@ -21,7 +19,6 @@ _STAGE = "/proc/fs"
 _NEW, _BLANK = f"{_STAGE}/root", f"{_STAGE}/blank"
 EXCHANGE = "/run/shepherd"
 SHIM = "/.shepherd/rename.so"
-SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix", "/snap", "/sys", "/var/lib/dpkg")
 _KERNEL = ("/proc", "/dev", "/sys", "/run", os.path.dirname(SHIM))
 _APT = "/etc/apt/apt.conf.d"
 _SSH = "/etc/ssh/ssh_config.d"
@@ -87,7 +84,7 @@ def prepare() -> None:
     linux.mount("", "/", flags=linux.REC | linux.SLAVE)
     _tmpfs(_STAGE)
     _tmpfs(_NEW)
-    for path in SYSTEM:
+    for path in linux.SYSTEM:
         if os.path.islink(path) and path.count("/") == 1:
             os.symlink(os.readlink(path), _NEW + path)
         elif os.path.isdir(path):
@@ -292,7 +289,7 @@ def compose(plan: dict[str, Any]) -> dict[str, int]:
         places |= {path: path for path in plan["read_only"] if not _within(path, root)}
         new = _system(plan, _outermost(places)[None])
     _furnish(new, places)
-    tops = tuple(f"{path}/" for path in (*SYSTEM, *shown))
+    tops = tuple(f"{path}/" for path in (*linux.SYSTEM, *shown))
     for path in (*plan["private"], *(f"{home}/{name}" for name in plan["host_home"]["hide"])):
         if path.startswith(tops) and not _within(path, root) and not any(_within(other, path) for other in places):
             _cover(new + path)

@@ -3,8 +3,6 @@
 Once it has entered the run's root it can import nothing, so all that it needs is imported here.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import socket

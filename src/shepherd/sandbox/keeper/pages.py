@@ -5,8 +5,6 @@ here, and written in CRIU's own incremental form, which it restores from with no
 holds hard links to the whole files that it draws on: any image can be deleted without harm to another.
 """
 
-from __future__ import annotations
-
 import mmap
 import os
 import re

@@ -1,7 +1,5 @@
 """Inside a keeper: /dev/shm and /run. They are memory, not files of the run, so they go with its image."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import stat

@@ -4,8 +4,6 @@ It looks a few times a second. Control groups would be exact, but take root or a
 Resource limits count reserved addresses, which breaks sanitizers and JITs, and do not bind root.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import sys

@@ -4,8 +4,6 @@ It makes the one user namespace that owns all of a driver's runs, and is PID 1 o
 holds every keeper and task process. When its driver goes, it exits, and the kernel ends the rest.
 """
 
-from __future__ import annotations
-
 import gc
 import os
 import signal

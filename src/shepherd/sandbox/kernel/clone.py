@@ -1,7 +1,5 @@
 """Copies that share their blocks, where the filesystem can: `clonefile` on macOS, reflinks on Linux."""
 
-from __future__ import annotations
-
 import ctypes
 import fcntl
 import os

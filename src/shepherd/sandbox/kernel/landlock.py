@@ -4,8 +4,6 @@ Rules follow inodes, so make them after mounting. They only allow: nothing can b
 listed directory. They do not cover `stat`, `chmod`, `chown`, times or extended attributes.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

@@ -1,7 +1,5 @@
 """The Linux system calls that Python, or some builds of it, lack. Each acts on the calling thread, and raises `OSError`."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import struct
@@ -10,6 +8,8 @@ NEWNS, NEWIPC, NEWUSER, NEWPID, NEWNET, FS = 0x20000, 0x8000000, 0x10000000, 0x2
 READ_ONLY, NOSUID, NODEV, NOEXEC, REC, PRIVATE, SLAVE = 1, 2, 4, 8, 16384, 1 << 18, 1 << 19
 DUMPABLE, SUBREAPER, NO_NEW_PRIVILEGES = 4, 36, 38
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE, _AT_NOFOLLOW = -100, 0x1000, 0x8000, 0x100
+
+SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix", "/snap", "/sys", "/var/lib/dpkg")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

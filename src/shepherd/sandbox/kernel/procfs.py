@@ -1,7 +1,5 @@
 """Inside a keeper: what Linux's /proc tells about a run's processes."""
 
-from __future__ import annotations
-
 import os
 import re
 import socket

@@ -1,7 +1,5 @@
 """Seatbelt profiles, for macOS. A later rule wins over an earlier one, so the deepest grant goes last."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 from collections.abc import Iterable, Sequence

@@ -3,8 +3,6 @@
 `os.posix_spawn` cannot make the session in a Python that was built against an old C library, as conda's is.
 """
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

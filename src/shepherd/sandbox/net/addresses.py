@@ -1,7 +1,5 @@
 """Where a network grant lets a connection go. Nothing here touches the network."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network

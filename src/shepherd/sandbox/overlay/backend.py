@@ -5,8 +5,6 @@ and the run comes up afresh on the taller stack. So a step pays for no mount, an
 for what changed since the last seal.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import socket

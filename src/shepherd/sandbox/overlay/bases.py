@@ -1,7 +1,5 @@
 """What lies beneath the `system` volume: an unpacked image, or a mirror of the host. Both are caches."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil
@@ -12,7 +10,7 @@ from functools import cache
 
 from shepherd.sandbox import hidden
 from shepherd.sandbox.cache.integrity import Stamps
-from shepherd.sandbox.keeper import mounts
+from shepherd.sandbox.kernel import linux
 from shepherd.store.database import disk_error
 from shepherd.store.files import checkout
 from shepherd.store.store import Store
@@ -82,7 +80,7 @@ def mirror(store: Store, directory: str, overlaid: Sequence[str]) -> str:
     def build(base: str) -> None:
         for path in _EMPTY:
             os.makedirs(f"{base}/{path}", exist_ok=True)
-        links = {path: os.readlink(path) for path in mounts.SYSTEM if path.count("/") == 1 and os.path.islink(path)}
+        links = {path: os.readlink(path) for path in linux.SYSTEM if path.count("/") == 1 and os.path.islink(path)}
         for path, target in (links | {"/var/run": "/run", "/var/lock": "/run/lock"}).items():
             os.symlink(target, base + path)
         skip = {*hidden.secrets(), *store.private_paths}

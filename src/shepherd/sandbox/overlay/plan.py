@@ -1,15 +1,14 @@
 """The driver's side of the jail on the overlay backend: what a run is to see, and what it is held to."""
 
-from __future__ import annotations
-
 import os
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shepherd.errors import ShepherdError
 from shepherd.sandbox import limits
+from shepherd.sandbox.cache.layers import Layers
 from shepherd.sandbox.keeper import mounts
-from shepherd.sandbox.kernel import landlock
+from shepherd.sandbox.kernel import landlock, linux
 from shepherd.sandbox.overlay import bases
 from shepherd.sandbox.rootfs import host, settings
 from shepherd.store.store import Store
@@ -18,9 +17,6 @@ from shepherd.trace.changes import GIT, HOME, SYSTEM, TMP, WORK
 from shepherd.trace.effects import Start
 from shepherd.trace.grants import Policy, within
 from shepherd.trace.objects import Source
-
-if TYPE_CHECKING:
-    from shepherd.sandbox.cache.layers import Layers
 
 
 def volumes(start: Start) -> list[bytes]:
@@ -42,7 +38,7 @@ def _toolchains(start: Start) -> list[str]:
 
 @cache
 def _shown(home: str) -> tuple[str, ...]:
-    return *mounts.SYSTEM, *(f"{home}/{path}" for path in host.HOME_KEEP)
+    return *linux.SYSTEM, *(f"{home}/{path}" for path in host.HOME_KEEP)
 
 
 def _system(start: Start) -> tuple[list[str], list[str]]:

@@ -1,7 +1,5 @@
 """What of the host a run is given: environment variables, toolchains and a home directory."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

@@ -1,7 +1,5 @@
 """Reading an image into the store: a root directory or a tar of one, a `docker save` archive, or an OCI layout."""
 
-from __future__ import annotations
-
 import json
 import lzma
 import os

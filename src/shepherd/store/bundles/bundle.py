@@ -11,8 +11,6 @@ id (32), a length (4, big-endian) and that many bytes.
 Each id is the SHA-256 of its frame's bytes, or for `C` of the chunks joined.
 """
 
-from __future__ import annotations
-
 import gzip
 import json
 import os
@@ -26,6 +24,7 @@ from typing import IO, Any, NamedTuple
 
 from shepherd.errors import Damaged, ShepherdError
 from shepherd.store.bundles.missing import missing
+from shepherd.store.bundles.vetting import Vetting
 from shepherd.store.database import sync
 from shepherd.store.objects import Batch
 from shepherd.store.runs import Import, RunInfo, RunRecord, new_run_id
@@ -97,8 +96,6 @@ def load(
     store: Store, path: Path, *, name: str | None = None, trust: bool = False, limit: int = MAX_SIZE
 ) -> list[RunRecord]:
     """Add a stranger's runs to a store: all of them, checked, or none. No run that is there already moves."""
-    from shepherd.store.bundles.vetting import Vetting
-
     try:
         file = open(path, "rb")  # noqa: SIM115
     except OSError as error:

@@ -1,7 +1,5 @@
 """Which objects another store lacks, given some commits that it has. The cost is that of the difference."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from shepherd.store.store import Store

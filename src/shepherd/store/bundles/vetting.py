@@ -3,8 +3,6 @@
 A fault is a `ValueError` with its cause, or whatever error the malformed part led to.
 """
 
-from __future__ import annotations
-
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, is_dataclass

@@ -1,7 +1,5 @@
 """From a tree to a directory of Shepherd's own, writing only what differs."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """The three-way merge of trees."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Sequence

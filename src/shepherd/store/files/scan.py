@@ -1,7 +1,5 @@
 """From a directory to a tree, reading only the files that changed since the last scan."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

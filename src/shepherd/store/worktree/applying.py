@@ -1,7 +1,5 @@
 """Merging a run's work into the user's directory, and taking that back."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Iterable, Sequence

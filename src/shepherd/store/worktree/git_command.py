@@ -1,7 +1,5 @@
 """Running the user's Git in their repository. It gets an index of our own, so their index and files stay as they are."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

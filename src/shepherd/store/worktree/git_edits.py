@@ -5,8 +5,6 @@ for each path that such a step changed, only the difference from Git's own versi
 the user had it when the run began.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re

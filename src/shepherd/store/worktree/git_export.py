@@ -1,7 +1,5 @@
 """A run as a Git branch. Git writes it, so the user's filters apply."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import os

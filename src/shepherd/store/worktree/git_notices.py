@@ -1,7 +1,5 @@
 """What a user should know about Git's state, in a run and in their own directory, before the run's work is moved."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from collections.abc import Iterator

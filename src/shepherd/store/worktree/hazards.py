@@ -1,7 +1,5 @@
 """Changes that are sound in a run, and would do harm if they were copied to the user's directory as they are."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

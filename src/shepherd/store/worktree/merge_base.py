@@ -1,7 +1,5 @@
 """What a merge of runs starts from."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from shepherd.store.files.merge import merge

@@ -1,7 +1,5 @@
 """The part of a run's changes that is its work: no ignored file, and no `.git` that was there before."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """A run's first tree, taken from the user's directory. That directory is only ever read here."""
 
-from __future__ import annotations
-
 import logging
 import marshal
 import os

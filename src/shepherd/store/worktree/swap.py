@@ -5,8 +5,6 @@ aside and the new ones into place, and one transaction says that it is done. Unt
 only renames, so it works on a full disk and after a kill. The caller holds the lock `apply`.
 """
 
-from __future__ import annotations
-
 import errno
 import logging
 import os

@@ -1,7 +1,5 @@
 """Inside a task's process: times that are recorded, and random numbers and ids that come from a seed."""
 
-from __future__ import annotations
-
 import ctypes
 import datetime
 import gc

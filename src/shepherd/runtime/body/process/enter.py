@@ -1,7 +1,5 @@
 """Inside a task's process: step into a sandbox, and carry open files from one to the next."""
 
-from __future__ import annotations
-
 import fcntl
 import marshal
 import os

@@ -1,7 +1,5 @@
 """Inside a task's process: its connection to the driver, which performs every effect on its behalf."""
 
-from __future__ import annotations
-
 import json
 import os
 import random
@@ -24,7 +22,7 @@ from shepherd.runtime.body.process.enter import Footing, Visitor
 from shepherd.runtime.run import Run, in_body
 from shepherd.runtime.tasks import task as tasks
 from shepherd.runtime.tasks import values
-from shepherd.runtime.tasks.signature import Function, Signature
+from shepherd.runtime.tasks.signature import Function
 from shepherd.runtime.tasks.task import Task
 from shepherd.sandbox import wire
 from shepherd.trace.commit import Commit
@@ -43,6 +41,8 @@ def flush() -> None:
 
 class Link:
     """It is also the `Source` of the commits that a body is given: their objects are fetched on demand."""
+
+    handle = staticmethod(in_body)
 
     def __init__(self) -> None:
         self.root = ""
@@ -220,9 +220,6 @@ class Link:
 
     def steer(self, verb: str, run: Run, arguments: dict[str, Any]) -> Any:
         return self.outcome(self.request("steer", verb, run, arguments)).value
-
-    def handle(self, run: str, name: str, writable: bool, signature: Signature | None = None) -> Run:
-        return in_body(run, name, writable, signature)
 
     def start(self, task: Task[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Run:
         tasks.require(task)

@@ -1,7 +1,5 @@
 """The first task process. It imports what every body needs, and each body begins as a fork of it."""
 
-from __future__ import annotations
-
 import asyncio
 import gc
 import os
@@ -46,8 +44,7 @@ def _run(link: Link, start: dict[str, Any]) -> Any:
     ambient.link = link
     args, kwargs = task._signature.spread(arguments)
     value = task._function(*args, **kwargs)
-    value = task._signature.dump_result(asyncio.run(value) if task._async else value)
-    return value
+    return task._signature.dump_result(asyncio.run(value) if task._async else value)
 
 
 def _failure(error: BaseException) -> Failed:
