@@ -41,13 +41,15 @@ def holds_no_secret(run):
 def test_git_agrees_with_the_users(ws, root, home):
     committed(root)
     bash(
-        home, "echo '*.log' >ignore; echo '*.up filter=upper' >attributes; printf '[user]\nemail = work@example.com\n' >work"
+        home,
+        "echo '*.log' >ignore; echo '*.up filter=secret-upper' >attributes; printf '[user]\nemail = work@example.com\n' >work",
     )
     (home / ".gitconfig").write_text(f"""
         [user]\nname = "A \\"B\\""\nemail = home@example.com
         [core]\nexcludesFile = ~/ignore\nattributesFile = ~/attributes
         [includeIf "gitdir:{root}/"]\npath = work
-        [filter "upper"]\nclean = tr a-z A-Z
+        [filter "secret-upper"]\nclean = tr a-z A-Z
+        [filter "crypt"]\nclean = openssl enc -pass pass:SECRET
         [alias]\nst = status --porcelain\nleak = !curl -u SECRET
         [http]\nextraHeader = X-Id: SECRET
         [credential]\nhelper = !echo password=SECRET
@@ -101,6 +103,16 @@ def test_the_same_programs_run(root, home, tmp_path, monkeypatch, manager, linke
     monkeypatch.setenv("PATH", f"{outside(home, MANAGERS[manager]).strip()}:{os.environ['PATH']}")
     with sp.workspace(root, backend=BACKEND) as ws:
         assert ok(run := ws.open(), "node") == outside(root, "node") == "managed\n" and holds_no_secret(run)
+
+
+def test_no_form_of_an_address_carries_a_secret(ws, home):
+    (home / ".npmrc").write_text("registry=https://u:SECRET/x@a.test/ ; SECRET\n@b:registry=https://b.test/@b/?t=SECRET\n")
+    (home / ".yarnrc").write_text('registry "https://y.test/?t=SECRET" # SECRET\n')
+    (home / ".config/uv").mkdir(parents=True)
+    (home / ".config/uv/uv.toml").write_text("index = [1]\n")
+    run = ws.open()
+    said = ok(run, "cat ${NPM_CONFIG_GLOBALCONFIG:-~/.npmrc}; echo ${YARN_REGISTRY:-$(xargs <~/.yarnrc | cut -c10-)}")
+    assert said == "registry=https://a.test/\n@b:registry=https://b.test/@b/\nhttps://y.test/\n" and holds_no_secret(run)
 
 
 @pytest.fixture

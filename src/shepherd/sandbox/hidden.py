@@ -37,10 +37,6 @@ def holds_credential(path: str) -> bool:
     """Whether a settings file names a token or a password, or has a user's name in a URL."""
     with suppress(OSError), open(path, "rb") as file:
         text = b"".join(line for line in file if not line.lstrip().startswith((b"#", b";")))
-        return is_credential(text)
+        addresses = (part.replace(b"\n", b"/").partition(b"/")[0] for part in text.split(b"://")[1:])
+        return any(sign in text.lower() for sign in _SIGNS) or any(b"@" in address for address in addresses)
     return False
-
-
-def is_credential(text: bytes) -> bool:
-    addresses = (part.replace(b"\n", b"/").partition(b"/")[0] for part in text.split(b"://")[1:])
-    return any(sign in text.lower() for sign in _SIGNS) or any(b"@" in address for address in addresses)

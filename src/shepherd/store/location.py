@@ -14,6 +14,7 @@ from shepherd.store.repository import Repository
 
 NAME = ".shepherd"
 _POINTER = "in-git"
+_INODE = "root-inode"  # In the store: by this, a folder is known again under another name.
 
 
 def has_store(directory: Path) -> bool:
@@ -52,12 +53,17 @@ def _place(found: Repository, root: Path) -> Path:
 def _follow_rename(found: Repository, root: Path) -> bool:
     """A folder that was renamed within its repository takes its store along. A copy of one does not."""
     with suppress(OSError):
-        for name in os.listdir(root / NAME / _POINTER):
-            old_root = found.top / unquote(name.removeprefix("store").removeprefix("-"), errors="surrogateescape")
-            if not old_root.exists() and has_store(found.git / NAME / name):
-                os.rename(found.git / NAME / name, _place(found, root))
+        for store in orphans(found):
+            if repository.read(store / _INODE) == b"%d" % root.stat().st_ino:
+                os.rename(store, _place(found, root))
                 return True
     return False
+
+
+def orphans(found: Repository) -> list[Path]:
+    """The stores of a repository's folders that are no longer there."""
+    stores = (found.git / NAME).glob("store-*")
+    return [one for one in stores if not (found.top / unquote(one.name[6:], errors="surrogateescape")).exists()]
 
 
 def point(root: Path, store: Path) -> None:
@@ -65,6 +71,7 @@ def point(root: Path, store: Path) -> None:
     pointer = root / NAME / _POINTER
     if store.parent.name == NAME and not (pointer / store.name).is_dir() and store == in_git(root):
         with suppress(OSError):  # The store is found without it.
+            (store / _INODE).write_bytes(b"%d" % root.stat().st_ino)
             pointer.mkdir(parents=True, exist_ok=True)
             for stale in pointer.iterdir():
                 stale.rmdir()

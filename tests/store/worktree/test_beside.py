@@ -76,7 +76,9 @@ def test_a_renamed_folder_of_a_repository_keeps_its_runs(root):
     with opened(root / "src") as ws:
         ok(ws.open(name="one"), "echo run >a.txt")
     shutil.copytree(root / "src", root / "copy")
+    git(root, "clean", "-fd", "src")
     git(root, "mv", "src", "lib")
+    assert opened(root / "copy").runs() == []
     with opened(root / "lib") as ws:
         assert paths(ws.get("one").apply()) == ["a.txt"] and (root / "lib/a.txt").exists()
     assert opened(root / "copy").runs() == []

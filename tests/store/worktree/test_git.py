@@ -54,6 +54,10 @@ def dirty(root):
         "echo 'git stash -u' >/tmp/s; true",
         "git checkout -qf old",
         "git reset -q --hard HEAD~",
+        'git -C "$(git rev-parse --show-toplevel)" checkout -- .',
+        "git -c alias.co=checkout co -- .",
+        "echo 'git reset --hard' >/tmp/s",
+        "git add -A; git commit -qm all; git revert --no-edit HEAD",
     ],
 )
 @pytest.mark.parametrize("all", [False, True])
@@ -65,6 +69,42 @@ def test_what_git_does_in_a_run_is_no_edit(ws, root, command, all, caplog):
     ok(run, "echo run >added")
     assert paths(run.apply(all)) == ["added"] and "no edit" in caplog.text
     assert files(root) == before | {"added": ("f", 0o644, b"run\n")}
+
+
+@pytest.mark.parametrize(
+    "command", ["echo 'to undo, use git clean' | tee -a README notes/todo", "echo run >>README; git stash list"]
+)
+def test_only_naming_a_git_command_is_an_edit(ws, root, command, caplog):
+    dirty(root)
+    ok(run := ws.open(), command)
+    assert run.apply() and (root / "README").read_bytes() == run.read("README") and not caplog.text
+
+
+def test_an_aborted_merge_keeps_the_users_resolution(ws, root):
+    bash(root, "git checkout -q old; sed -i 1s/1/uno/ numbers; git commit -qam 3; ! git merge main; echo resolved >numbers")
+    ok(run := ws.open(), "git add numbers; git merge --abort")
+    run.apply()
+    assert (root / "numbers").read_text() == "resolved\n"
+
+
+def test_export_leaves_out_what_the_user_ignores_everywhere(ws, root, home):
+    bash(home, "mkdir -p .config/git; echo '*.env' >.config/git/ignore")
+    bash(root, "echo SECRET >a.env")
+    ok(ws.open(name="one"), "echo run >added; cp a.env b.env")
+    assert not main(["-C", str(root), "export", "one", "--git", "out"])
+    assert text(root, "diff", "--name-only", "main", "out") == "added\n"
+
+
+def test_a_folder_gets_no_token_of_its_repository(folder, root, tmp_path):
+    bash(tmp_path, "git init -q lib; cd lib; echo lib >code; echo .env >.gitignore; git add .; git commit -qm lib")
+    bash(root, f"git submodule -q add {tmp_path}/lib lib; git commit -qm sub; echo SECRET >lib/.env")
+    for place in (root, root / "lib"):
+        bash(place, "git config http.extraHeader 'Authorization: SECRET'; git remote add up https://a:SEC/RET@example.com/r")
+    with sp.workspace(folder, backend=BACKEND) as ws:
+        said = ok(
+            ws.open(), "git config -l; git -C ../../lib config -l; cat ../../lib/.env; git status --porcelain; echo end"
+        )
+    assert "RET" not in said and said.count("https://example.com/r") == 2 and " lib" not in said
 
 
 def test_force_takes_the_files_as_they_are_and_unapply_takes_that_back(ws, root):
@@ -230,10 +270,13 @@ def test_a_submodule_that_the_run_fetched_works_for_the_user(root, tmp_path, mon
     git(root, "add", "-A")
 
 
-def test_a_file_moved_to_an_ignored_place_is_in_one_place_or_the_other(ws, root):
+@pytest.mark.parametrize("how", ["mv draft ignored/kept", "cp draft ignored/kept; rm draft", "mv draft a|mv a ignored/kept"])
+def test_a_file_moved_to_an_ignored_place_is_in_one_place_or_the_other(ws, root, how):
     bash(root, "echo mine >draft")
-    ok(run := ws.open(), "mkdir ignored; mv draft ignored/kept; echo junk >ignored/junk")
-    assert paths(run.apply()) == ["draft", "ignored/kept"] and (root / "ignored/kept").read_text() == "mine\n"
+    run = ws.open()
+    for command in ("mkdir ignored", *how.split("|"), "echo junk >ignored/junk; echo run >>ignored/kept"):
+        ok(run, command)
+    assert paths(run.apply()) == ["draft", "ignored/kept"] and (root / "ignored/kept").read_text() == "mine\nrun\n"
 
 
 def test_a_database_that_the_user_has_open_is_a_conflict(ws, root):
@@ -261,6 +304,8 @@ def test_a_pointer_never_replaces_a_file(root):
         )
         ok(run, "git show HEAD:a.bin >a.bin")
         assert paths(run.apply()) == ["b.bin"]
+        ok(run, "cp a.bin c.bin")
+        assert paths(run.apply()) == ["c.bin"] and (root / "c.bin").read_bytes() == (root / "a.bin").read_bytes()
         ok(run, "sed -i 's/sha256:../sha256:00/' a.bin")
         with pytest.raises(sp.Conflict, match="LFS pointer"):
             run.apply()

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import common, output, render
 from shepherd.history import reports
+from shepherd.store import location, repository
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,6 +17,9 @@ def run(args: Namespace) -> None:
     runs = [reports.describe(history, record) for record in history.records()]
     if not runs and not args.json:
         output.note(f"There are no runs in {output.clean(history.root)} yet.")
+        found = repository.around(history.root)
+        for store in location.orphans(found) if found else ():
+            output.note(f"A folder that was moved or deleted left runs behind: --store {output.clean(store)}")
         render.suggest((["run", "PROMPT"], "set a model to work"), (["demo"], "see a scripted one first"))
         return
     rows = [

@@ -187,8 +187,8 @@ class Copy(Sandbox):
         for name, path in host.MANAGERS.items():
             if os.path.isdir(f"{home}/{path}"):
                 env.setdefault(name, f"{home}/{path}")
-        env |= {name: f"{directory}/{path}" for path, name in settings.POINTERS.items() if path in self._settings.names}
-        if hooks := self._settings.hooks:
+        env = self._settings.pointers(directory) | env
+        if hooks := self._settings.local_hooks:
             hooks = os.fsdecode(slot.repointer.inward(os.fsencode(hooks)))
             env |= {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "core.hooksPath", "GIT_CONFIG_VALUE_0": hooks}
         return env | {"HOME": f"{slot.files}/home", "TMPDIR": f"{slot.files}/tmp", "GIT_CEILING_DIRECTORIES": slot.files}

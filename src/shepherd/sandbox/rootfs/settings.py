@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import configparser
 import json
+import logging
 import os
 import re
 import subprocess
 import tomllib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from shepherd.sandbox import hidden
 from shepherd.store import repository
 
 _OWN = ".config/shepherd"
@@ -29,7 +29,8 @@ _GIT = re.compile(
 )
 _GIT_FILES = {"core.excludesfile": "ignore", "core.attributesfile": "attributes"}
 _NPM = re.compile(r"(?:@[\w.-]+:)?registry|strict-ssl|legacy-peer-deps|save-exact|save-prefix|ignore-scripts|node-linker")
-_PIP = ("index-url", "extra-index-url", "trusted-host", "timeout", "retries")
+_PIP = ("index-url", "extra-index-url", "trusted-host", "find-links", "no-index", "timeout", "retries")
+_SECRET = re.compile(r"://\S+@|(?:pass|passwd|password|passphrase|token|secret|key)[:=]|--(?:password|token)\s", re.I)
 _MIRRORS = (
     "PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_TRUSTED_HOST UV_INDEX UV_INDEX_URL UV_DEFAULT_INDEX UV_EXTRA_INDEX_URL "
     "NPM_CONFIG_REGISTRY npm_config_registry YARN_REGISTRY YARN_NPM_REGISTRY_SERVER COREPACK_NPM_REGISTRY GOPROXY "
@@ -43,8 +44,8 @@ _PLACES = "XDG_CONFIG_HOME GIT_CONFIG_GLOBAL GIT_CONFIG_NOSYSTEM NPM_CONFIG_USER
 VARIABLES = (*_MIRRORS, *_CERTIFICATES)
 _CERTIFICATE = re.compile(rb"-----BEGIN (?:TRUSTED )?CERTIFICATE-----[^-]+-----END (?:TRUSTED )?CERTIFICATE-----")
 HOME = "\0"  # In what is written, this stands for the directory that the files are put in.
-# For a run whose home cannot hold the files: the variable that points a tool at each.
-POINTERS = {
+_YARN = {".yarnrc": "YARN_REGISTRY", ".yarnrc.yml": "YARN_NPM_REGISTRY_SERVER"}
+_POINTERS = {
     ".gitconfig": "GIT_CONFIG_SYSTEM",
     ".npmrc": "NPM_CONFIG_GLOBALCONFIG",
     ".config/pip/pip.conf": "PIP_CONFIG_FILE",
@@ -67,8 +68,8 @@ def _text(path: Path) -> str:
 
 
 def _public(addresses: str) -> str:
-    """Addresses with no user, password or query."""
-    return re.sub(r"(?<=://)[^/\s]*@|\?[^\s,|]*", "", addresses)
+    """Addresses with no user, password or query, and no comment after them."""
+    return re.sub(r"(?<=://)\S*[^/\s]@|\?[^\s,|\"']*|\s[#;].*", "", addresses)
 
 
 class Settings:
@@ -79,6 +80,7 @@ class Settings:
         self._config = Path(os.environ.get("XDG_CONFIG_HOME") or f"{home}/.config")
         self._files: dict[str, str] = {}
         self.hooks: str | None = None
+        self.local_hooks: str | None = None  # The same, if the repository's own settings choose it.
         self._variables = {name: _public(os.environ[name]) for name in _MIRRORS if name in os.environ}
         self._variables |= {name: self._certificates(os.environ[name]) for name in _CERTIFICATES if os.environ.get(name)}
         writers = {
@@ -94,9 +96,12 @@ class Settings:
             if (text := "".join(f"{line}\n" for line in lines)) or name == ".gitconfig":
                 self._files[name] = text
 
-    @property
-    def names(self) -> Collection[str]:
-        return self._files.keys()
+    def pointers(self, directory: str) -> dict[str, str]:
+        """For a run whose home cannot hold the files: variables that lead tools to them. Yarn takes only the address."""
+        found = {name: f"{directory}/{path}" for path, name in _POINTERS.items() if path in self._files}
+        return found | {
+            name: self._files[path].split()[-1].strip("\"'") for path, name in _YARN.items() if path in self._files
+        }
 
     def files(self, directory: str) -> dict[str, bytes]:
         """By their paths under `directory`, where they are to be put."""
@@ -140,6 +145,7 @@ class Settings:
         for scope, key, value in self._git_settings():
             if key == "core.hookspath":
                 self.hooks = str(self._path(value).resolve()) if value.startswith(("/", "~/")) else None
+                self.local_hooks = self.hooks if scope not in ("system", "global") else None
             if scope not in ("system", "global"):
                 continue
             if key in files:
@@ -149,10 +155,11 @@ class Settings:
             elif key.startswith("http.") and key.endswith(".sslcainfo") and "@" not in key:
                 kept.append((key, self._certificates(value)))
             elif _GIT.fullmatch(key) and not value.startswith("!"):
-                if key.startswith(("user.", "author.", "committer.")) or not hidden.is_credential(
-                    os.fsencode(f"{key} {value}")
-                ):
+                if not _SECRET.search(f"{key} {value}"):
                     kept.append((key, value))
+                elif key.startswith("filter."):  # Git then refuses its files, and does not store them unfiltered.
+                    kept.append((f"{key.rpartition('.')[0]}.required", "true"))
+                    logging.getLogger("shepherd").warning("Runs go without Git's %s, as its command holds a secret.", key)
         for key, path in files.items():
             if text := _text(path):
                 self._files[name := f"{_OWN}/git-{_GIT_FILES[key]}"] = text.replace(HOME, "")
@@ -170,7 +177,7 @@ class Settings:
                 if key == "cafile":
                     yield f"cafile={self._certificates(value)}"
                 elif _NPM.fullmatch(key):
-                    yield f"{key}={_public(value)}"
+                    yield f"{key}={_public(os.path.expandvars(value))}"
 
     def _lines(self, name: str, start: str) -> Iterator[str]:
         return (_public(line) for line in _text(self._home / name).splitlines() if line.startswith(start))
@@ -199,7 +206,8 @@ class Settings:
         for key in ("index-url", "extra-index-url", "native-tls"):
             if key in table:
                 yield f"{key} = {_toml_value(table[key])}"
-        for index in indexes if isinstance(indexes := table.get("index"), list) else ():
+        indexes = table.get("index")
+        for index in (one for one in indexes if isinstance(one, dict)) if isinstance(indexes, list) else ():
             yield "[[index]]"
             yield from (
                 f"{key} = {_toml_value(index[key])}" for key in ("name", "url", "default", "explicit") if key in index

@@ -71,7 +71,7 @@ def apply(store: Store, root: Path, run: RunRecord, trace: Sequence[Commit], all
         selection, start = Selection(batch, first, all, root), work_tree(first)
 
         def since(base: str) -> str:
-            return hazards.with_moved_files(batch, base, selection.between(base, work.tree), work.tree)
+            return hazards.with_moved_files(batch, trace, base, selection.between(base, work.tree), work.tree)
 
         theirs = since(start)
         unsafe = work.clashes + ([] if force else hazards.half_databases(batch, start, theirs, work.tree))

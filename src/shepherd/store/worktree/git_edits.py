@@ -8,7 +8,8 @@ the user had it when the run began.
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -25,14 +26,14 @@ from shepherd.trace import tree
 from shepherd.trace.changes import changes
 from shepherd.trace.commit import Commit, data, kind, state, work_tree
 from shepherd.trace.effects import EditFile, Merge, Start, WriteFile
+from shepherd.trace.lines import MAX_TEXT
 from shepherd.trace.tree import Entry
 
 # These leave no trace in the repository, or may not. Others are seen by what they did to it.
 _COMMAND = re.compile(
-    r"\bgit(?:\s+(?:-[Cc]\s+\S+|--\S+))*\s+(?:clean|restore|stash|reset|checkout(?!\s+-[bB]\s+\S+\s*(?:[;&|\"]|\\n|$))|"
+    r"\bgit\b[^;&|\n]*?\s(?:clean|restore|stash(?!\s+(?:list|show))|checkout(?!\s+-[bB]\s+\S+\s*(?:[;&|\"\n]|$))|"
     r"switch|sparse-checkout|read-tree|submodule\s+(?:update|deinit)|worktree\s+remove)\b"
 )
-_EDITS = ("commit", "merge", "pull:", "cherry-pick", "revert", "am")  # Reasons in a reflog that are work.
 
 
 class Edits(NamedTuple):
@@ -56,13 +57,15 @@ class EditFinder:
         self._first = recorded(batch, trace[0], trace[0])
         self._tops = git_state.tops(self._first, recorded(batch, trace[0], trace[-1]))
         self._by_git: dict[str, Entry | None] = {}  # What each path was before Git changed it.
+        self._beside_git: dict[str, set[str]] = {}  # What files became in other steps that wrote Git's index.
         self._step = 0
 
     def at(self, step: int) -> Edits:
         """Steps must be asked for in order."""
         batch, commit = self._batch, self._trace[step]
         start, files = work_tree(self._trace[0]), work_tree(commit)
-        paths = {path for path in self._changed_by_git(step) if not self._same(start, files, path)}
+        by_git = self._changed_by_git(step)
+        paths = {path for path in {*by_git, *self._beside_git} if not self._same(start, files, path)}
         if not paths:
             return Edits(files, [], [])
         versions: dict[bytes, Entry | None] = {}
@@ -71,12 +74,23 @@ class EditFinder:
             found, paths = self._in_git(top, commit, inside) if inside else {}, paths - inside
             for path in inside:
                 ours, theirs = tree.lookup(batch, start, path), tree.lookup(batch, files, path)
-                if path in found or tree.inside(ours) == tree.EMPTY:
+                was_restored = path in found and found[path].id in self._beside_git.get(path, ())
+                if was_restored or (path in by_git and (path in found or tree.inside(ours) == tree.EMPTY)):
                     versions[os.fsencode(path)] = _with_mode(found.get(path), theirs or ours)
         merged, clashes = merge(batch, tree.graft(batch, start, versions), start, files, since=self._trace[0].time - 1)
+        whole = [clash for clash in clashes if self._has_users_lines(clash.path, versions, start, files)]
+        merged = tree.graft(batch, merged, {os.fsencode(one.path): tree.lookup(batch, files, one.path) for one in whole})
         why = "you and the run both have changes, and a Git command in the run took yours out of its copy"
         spared = [change.path for change in changes(batch, merged, files)]
-        return Edits(merged, spared, [Clash(clash.path, why, clash.lines) for clash in clashes])
+        return Edits(merged, spared, [Clash(clash.path, why, clash.lines) for clash in clashes if clash not in whole])
+
+    def _has_users_lines(self, path: str, versions: dict[bytes, Entry | None], start: str, files: str) -> bool:
+        """Whether the run's file still has every line that the user had not committed, so that nothing is to be merged."""
+        sides = versions.get(os.fsencode(path)), tree.lookup(self._batch, start, path), tree.lookup(self._batch, files, path)
+        if not all(sides[1:]) or any(one and (one.kind != tree.FILE or one.size > MAX_TEXT) for one in sides):
+            return False
+        base, users, runs = (Counter(self._batch.get(one.id).splitlines() if one else ()) for one in sides)
+        return bool(users - base) and all(runs[line] >= users[line] for line in users - base)
 
     def _same(self, one: str, other: str, path: str) -> bool:
         return same(self._batch, tree.lookup(self._batch, one, path), tree.lookup(self._batch, other, path))
@@ -88,6 +102,10 @@ class EditFinder:
             if kind(after) == Merge.kind:
                 theirs = self._merged_in(after)
             elif not self._is_git_step(before, after):
+                if any(old.index != new.index for old, new in self._states(before, after)):  # As by an alias, or a script.
+                    for change in after.changes:
+                        if change.after and tree.lookup(self._batch, work_tree(self._trace[0]), change.path):
+                            self._beside_git.setdefault(change.path, set()).add(change.after.id)
                 continue
             for change in changes(self._batch, work_tree(before), work_tree(after)):
                 if ".git" in change.path.split("/") or (kind(after) == Merge.kind and change.path not in theirs):
@@ -107,14 +125,19 @@ class EditFinder:
         if kind(after) not in (WriteFile.kind, EditFile.kind):
             if _COMMAND.search(json.dumps(data(after)["effect"]).replace("\\n", "\n")):
                 return True
-        for top in self._tops:
-            old, new = (GitState(recorded(self._batch, self._trace[0], one), top) for one in (before, after))
+        for old, new in self._states(before, after):
             moves = new.moves[len(old.moves) :]
             if old.stashes != new.stashes or (old.head != new.head and not moves):
                 return True
-            if any(was != now and not why.startswith(_EDITS) for was, now, why in moves):
+            if any(was != now or why.startswith("reset") for was, now, why in moves if not why.startswith("commit")):
                 return True
         return False
+
+    def _states(self, before: Commit, after: Commit) -> Iterator[tuple[GitState, GitState]]:
+        for top in self._tops:
+            old, new = (GitState(recorded(self._batch, self._trace[0], one), top) for one in (before, after))
+            if old.exists and new.exists:
+                yield old, new
 
     def _in_git(self, top: str, commit: Commit, paths: set[str]) -> dict[str, Entry]:
         """Git's version of some paths, in the last commit that the user's history and the run's have in common.

@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from shepherd.errors import ShepherdError
+from shepherd.store import repository
 from shepherd.store.files.merge import refusal
 from shepherd.store.objects import Batch
 from shepherd.store.store import Store
@@ -41,6 +42,9 @@ class _Index:
         self.absent = {trace[2:] for trace in flagged if trace.startswith("S")}
         self._submodules = tuple(f"{path}/" for path, (_, kind, _) in self.tracked.items() if kind == "commit")
         git("read-tree", base or "--empty")
+        # A branch is made to be pushed, so what the user ignores everywhere stays out of it too.
+        usual = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore")
+        self.excludes = repository.read(Path(git.maybe("config", "--path", "core.excludesFile") or usual))
 
     def stage(self, source: Source, edits: Mapping[str, Entry | None]) -> str:
         """Set or remove some paths, and give the tree."""
@@ -78,8 +82,12 @@ def export(
             git_notices.require_finished(first, recorded(batch, trace[0], trace[-1]))
         index = _Index(git, tip := _head_then(git, first, trace[0].time))
         finder = None if force else EditFinder(store, batch, root, trace)
+        selection = Selection(batch, trace[0], all, root, index.excludes)
         made, last = {}, git("write-tree")
-        for commit, edits in [(trace[0], _uncommitted(batch, index, trace[0], first)), *_steps(batch, trace, finder, all)]:
+        for commit, edits in [
+            (trace[0], _uncommitted(batch, index, trace[0], first)),
+            *_steps(batch, trace, finder, selection),
+        ]:
             if edits and (now := index.stage(batch, edits)) != last:
                 parent, when = ["-p", tip] if tip else [], f"@{int(commit.time)} +0000"
                 tip = git("commit-tree", now, *parent, given=message(commit), GIT_AUTHOR_DATE=when)
@@ -90,9 +98,11 @@ def export(
     return made
 
 
-def _steps(batch: Batch, trace: Sequence[Commit], finder: EditFinder | None, all: bool) -> Iterator[tuple[Commit, _Edits]]:
+def _steps(
+    batch: Batch, trace: Sequence[Commit], finder: EditFinder | None, selection: Selection
+) -> Iterator[tuple[Commit, _Edits]]:
     # Each step is taken against step 0, so that a file comes and goes as the run's own `.gitignore` has it.
-    selection, start = Selection(batch, trace[0], all), work_tree(trace[0])
+    start = work_tree(trace[0])
     before, edits = start, Edits(start, [], [])
     for parent, commit in pairwise(trace):
         if work_tree(parent) != work_tree(commit):
@@ -113,7 +123,7 @@ def _edits(found: Iterable[changes.Change]) -> _Edits:
 
 def _uncommitted(batch: Batch, index: _Index, first: Commit, files: Recorded) -> _Edits:
     """What takes the index to the files of step 0, as far as the run could see them."""
-    visible = Selection(batch, first, False).between(tree.EMPTY, work_tree(first))
+    visible = Selection(batch, first, False, excludes=index.excludes).between(tree.EMPTY, work_tree(first))
     edits = _edits(changes.changes(batch, tree.EMPTY, visible))
     for path, (mode, kind, oid) in index.tracked.items():
         edits[path] = entry = tree.lookup(batch, work_tree(first), path)

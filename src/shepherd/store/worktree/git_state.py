@@ -114,6 +114,12 @@ class GitState:
         return {name: oid for name in sorted(names) if (oid := self.resolve(f"refs/heads/{name}"))}
 
     @property
+    def index(self) -> Entry | None:
+        """For recorded files only."""
+        assert isinstance(self.files, Recorded)
+        return self.files.entry(f"{self.git}/index")
+
+    @property
     def stashes(self) -> list[str]:
         """Newest first, as Git numbers them."""
         return [new for _, new, _ in reversed(self._log(f"{self.common}/logs/refs/stash"))]

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,51 +11,65 @@ from shepherd.store.files.merge import Clash
 from shepherd.store.worktree.git_state import GitState, Recorded
 from shepherd.trace import tree
 from shepherd.trace.changes import changes
+from shepherd.trace.commit import Commit
 from shepherd.trace.objects import Sink
 from shepherd.trace.tree import Entry
 
-_POINTER = re.compile(rb"version https://git-lfs\S+\s+(?:ext-.*\s+)*oid sha256:([0-9a-f]{64})\s+size (\d+)\s*")
+_POINTER = re.compile(rb"version https://git-lfs\S+\s+oid sha256:([0-9a-f]{64})\s+size (\d+)\s*")
 # Lines of a submodule's settings that name no program to run, and no place outside it.
 _PLAIN_SETTING = re.compile(
     rb"\s*(?:\[[^]]*\]|(?:repositoryformatversion|objectformat|filemode|bare|url|fetch|remote|merge|active) *=.*)\s*"
 )
 
 
-def with_moved_files(sink: Sink, start: str, selected: str, whole: str) -> str:
+def moves(steps: Sequence[Commit], deleted: Iterable[str]) -> set[str]:
+    """Where the files went that a run no longer has at the paths `deleted`.
+
+    One has moved if the step that removed it added one of the same content, or else a single one of the same name.
+    """
+    followed = set(deleted)
+    for step in steps[1:] if followed else ():
+        if gone := [one for one in step.changes if one.path in followed and not one.after]:
+            by_content, by_name = defaultdict(list), defaultdict(list)
+            for one in step.changes:
+                if one.after and not one.after.is_dir and ".git" not in one.path.split("/"):
+                    by_content[one.after.id, one.after.size].append(one.path)
+                    by_name[os.path.basename(one.path)].append(one.path)
+            for one in gone:
+                same = by_content[one.before.id, one.before.size] if one.before and one.before.size else []
+                named = by_name[os.path.basename(one.path)]
+                followed.update(
+                    [path for path in named if path in same][:1] or same[:1] or (named if len(named) == 1 else [])
+                )
+    return followed
+
+
+def with_moved_files(sink: Sink, steps: Sequence[Commit], start: str, selected: str, whole: str) -> str:
     """`selected`, with the files that the run moved to an ignored place, since they leave the place that they had."""
-    gone = {one.before[2:5] for one in changes(sink, start, selected) if one.before and not one.after}
-    edits: dict[bytes, Entry | None] = {}
-    for change in changes(sink, selected, whole) if gone else ():
-        after = change.after
-        if after and not after.is_dir and after[2:5] in gone and ".git" not in change.path.split("/"):
-            edits[os.fsencode(change.path)] = after
-    return tree.graft(sink, selected, edits)
+    deleted = {change.path for change in changes(sink, start, selected) if not change.after}
+    places = {os.fsencode(path): tree.lookup(sink, whole, path) for path in moves(steps, deleted) - deleted}
+    return tree.graft(sink, selected, {path: entry for path, entry in places.items() if entry and not entry.is_dir})
 
 
 def without_pointers(sink: Sink, start: str, files: str) -> tuple[str, list[Clash]]:
-    """`files`, with the content in place of each Git LFS pointer that replaced a real file."""
+    """`files`, with the content in place of each Git LFS pointer that stands where a real file was, or was moved to."""
 
-    def pointer(entry: Entry) -> re.Match[bytes] | None:
-        return _POINTER.fullmatch(sink.get(entry.id)) if entry.kind == tree.FILE and entry.size < 1024 else None
+    def pointer(entry: Entry | None) -> re.Match[bytes] | None:
+        return (
+            _POINTER.fullmatch(sink.get(entry.id)) if entry and entry.kind == tree.FILE and 120 < entry.size < 200 else None
+        )
 
     edits: dict[bytes, Entry | None] = {}
     clashes = []
-    for path, before, after in _modified(sink, start, files):
-        if (found := pointer(after)) and not pointer(before):
+    for change in changes(sink, start, files):
+        if change.after and (found := pointer(change.after)) and not pointer(change.before):
             if sink.has(oid := found[1].decode()):  # LFS names content by its SHA-256, as the store does.
-                edits[os.fsencode(path)] = after._replace(id=oid, size=int(found[2]))
-            else:
-                clashes.append(Clash(path, "only a Git LFS pointer in the run, where `git lfs pull` fetches the file"))
+                edits[os.fsencode(change.path)] = change.after._replace(id=oid, size=int(found[2]))
+            elif change.before:
+                clashes.append(
+                    Clash(change.path, "only a Git LFS pointer in the run, where `git lfs pull` fetches the file")
+                )
     return tree.graft(sink, files, edits), clashes
-
-
-def _modified(sink: Sink, old: str, new: str, prefix: str = "") -> Iterator[tuple[str, Entry, Entry]]:
-    for name, before, after in tree.compare(sink, old, new):
-        if before and after and before.id != after.id and name != b".git":
-            if before.is_dir and after.is_dir:
-                yield from _modified(sink, before.id, after.id, f"{prefix}{os.fsdecode(name)}/")
-            elif before.kind == after.kind == tree.FILE:
-                yield prefix + os.fsdecode(name), before, after
 
 
 def with_own_repositories(sink: Sink, first: Recorded, last: Recorded, start: str, files: str) -> str:

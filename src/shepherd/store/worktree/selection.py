@@ -50,9 +50,11 @@ class Selection:
     """For the history that begins with the commit `first`. With `everything`, ignored files are kept.
 
     Rules come from the trees. Only those of directories that the run could not see are read from disk.
+    `excludes` are more patterns, which all others override.
     """
 
-    def __init__(self, sink: Sink, first: Commit, everything: bool, root: Path | None = None) -> None:
+    def __init__(self, sink: Sink, first: Commit, everything: bool, root: Path | None = None, excludes: bytes = b"") -> None:
+        self._excludes = excludes
         assert isinstance(first.effect, Start)
         self._sink, self._start, self._everything = sink, first.effect, everything
         self._root, self._world = root or Path(self._start.root), state(first).tree
@@ -81,7 +83,7 @@ class Selection:
             if (link := read(GIT)).startswith(b"gitdir:") and b"\0" not in link:
                 git = partial(_on_disk, path / os.fsdecode(link[7:].strip()))
             common = git(b"commondir").strip() or b"."
-            rules = rules.repository(git(common + b"/info/exclude"), Index(partial(git, b"index")))
+            rules = rules.repository(self._excludes + b"\n" + git(common + b"/info/exclude"), Index(partial(git, b"index")))
         return rules.plus(read(b".gitignore"))
 
     def _directory(self, path: str, first: str, old: str, new: str, was: Rules, now: Rules) -> str:

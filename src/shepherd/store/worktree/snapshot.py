@@ -3,6 +3,7 @@
 import logging
 import marshal
 import os
+import re
 from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +26,9 @@ from shepherd.trace.patch import listed
 from shepherd.trace.tree import DIR, EMPTY, Entry
 
 Progress = Callable[[str, int], None]
+_CREDENTIAL = re.compile(
+    rb"(?<=://)\S*[^/\s]@|^[ \t]*\w*(?:header|helper|token|pass|password|secret|key)[ \t]*=.*", re.I | re.M
+)
 _EMPTY_DIRECTORY = Entry(DIR, 0o755, EMPTY)
 
 
@@ -54,14 +58,17 @@ def snapshot(
     for top, path in zip(policy.tops(), tops, strict=True):
         edits[WORK if top == "." else WORK + b"/" + os.fsencode(top)] = scan(path)
     outside: dict[Path, Container[bytes]] = {}
-    if tops == [root] and not alone and (outer := repository.around(root)) and outer.top != root:
+    outer = repository.around(root) if tops == [root] and not alone else None
+    if is_folder := bool(outer and outer.top != root):
+        assert outer
         outside[outer.top] = _NotShared(outer, root)
         tops.append(outer.top)
     for found in filter(None, map(repository.at, tops)):
         if not any(map(found.common.is_relative_to, tops)):
             outside[found.common] = ()
     for number, (path, skip) in enumerate(sorted(outside.items())):
-        edits[GIT + b"/%d" % number] = scan(path, skip)
+        entry = scan(path, skip)
+        edits[GIT + b"/%d" % number] = entry._replace(id=_without_credentials(batch, entry.id)) if is_folder else entry
         if root.is_relative_to(path):  # Where the root is mounted.
             edits[GIT + b"/%d/" % number + os.fsencode(root.relative_to(path))] = _EMPTY_DIRECTORY
     if unreadable:
@@ -70,6 +77,19 @@ def snapshot(
             "You may not read %s. The run goes without, and `apply` leaves it alone.", names
         )
     return Snapshot(tree.graft(batch, EMPTY, edits), tuple(map(str, sorted(outside))))
+
+
+def _without_credentials(batch: Batch, directory: str, in_git: bool = False) -> str:
+    """A worktree or a Git directory that was not granted, with no token in its settings or its submodules'."""
+    edits: dict[bytes, Entry | None] = {}
+    is_git = tree.child(batch, directory, b"HEAD") and tree.child(batch, directory, b"objects")
+    for name, entry in tree.entries(batch, directory).items():
+        if name in (b"config", b"config.worktree") and entry.kind == tree.FILE and (is_git or in_git):
+            text = _CREDENTIAL.sub(b"", batch.get(entry.id))
+            edits[name] = entry._replace(id=batch.put(text), size=len(text))
+        elif entry.is_dir and (name in (b"modules", b"worktrees") if is_git else in_git or name == b".git"):
+            edits[name] = entry._replace(id=_without_credentials(batch, entry.id, True))
+    return tree.update(batch, directory, edits)
 
 
 class _NotShared:
@@ -87,8 +107,10 @@ class _NotShared:
         if path.startswith(self._whole) or self._root.startswith(path + b"/"):
             return False
         tracked = path.removeprefix(self._top) in self._tracked
-        mark = b"/.git" if tracked else b"/pyvenv.cfg"  # Of a submodule, or of a virtual environment.
-        if os.path.basename(path) in (b".git", b"node_modules") or os.path.exists(path + mark):
+        if tracked and os.path.lexists(path + b"/.git") and (submodule := repository.at(Path(os.fsdecode(path)))):
+            inside = Index(lambda: repository.read(submodule.git / "index")).paths
+            self._tracked |= {path.removeprefix(self._top) + b"/" + name for name in inside}
+        if os.path.basename(path) in (b".git", b"node_modules") or (not tracked and os.path.exists(path + b"/pyvenv.cfg")):
             self._whole += (path + b"/",)
             return False
         return not tracked
