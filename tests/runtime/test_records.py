@@ -1,10 +1,10 @@
 """A run's record, its status, and what the driver holds for it."""
 
 import gc
-import threading
 import weakref
 
 import pytest
+from support import until
 
 import shepherd as sp
 from shepherd.errors import Invalid, NoSuchStep, Unavailable
@@ -58,11 +58,7 @@ def test_what_a_body_was_given_is_let_go_with_its_run(ws, monkeypatch):
     gone = weakref.ref(model)
     run.discard()
     del run, model
-    for thread in threading.enumerate():
-        if "_work" in thread.name or "(run)" in thread.name:
-            thread.join(5)
-    gc.collect()
-    assert gone() is None
+    assert until(lambda: gc.collect() >= 0 and gone() is None)  # The task's thread may still be ending.
 
 
 def test_every_member_of_a_run_is_a_verb_or_is_kept_from_bodies():

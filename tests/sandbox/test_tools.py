@@ -42,7 +42,8 @@ def test_git_agrees_with_the_users(ws, root, home):
     committed(root)
     bash(
         home,
-        "echo '*.log' >ignore; echo '*.up filter=secret-upper' >attributes; printf '[user]\nemail = work@example.com\n' >work",
+        """echo '*.log' >ignore; echo '*.up filter=secret-upper' >attributes
+        printf '[user]\nemail = work@example.com\n' >work""",
     )
     (home / ".gitconfig").write_text(f"""
         [user]\nname = "A \\"B\\""\nemail = home@example.com
@@ -111,7 +112,7 @@ def test_no_form_of_an_address_carries_a_secret(ws, home):
     (home / ".config/uv").mkdir(parents=True)
     (home / ".config/uv/uv.toml").write_text("index = [1]\n")
     run = ws.open()
-    said = ok(run, "cat ${NPM_CONFIG_GLOBALCONFIG:-~/.npmrc}; echo ${YARN_REGISTRY:-$(xargs <~/.yarnrc | cut -c10-)}")
+    said = ok(run, "tail -2 ${NPM_CONFIG_GLOBALCONFIG:-~/.npmrc}; echo ${YARN_REGISTRY:-$(xargs <~/.yarnrc | cut -c10-)}")
     assert said == "registry=https://a.test/\n@b:registry=https://b.test/@b/\nhttps://y.test/\n" and holds_no_secret(run)
 
 

@@ -113,8 +113,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _checked(method: Any, given: dict[str, Any]) -> dict[str, Any]:
     """Every parameter of a route is a `str`, an `int` or a `bool`."""
-    signature = inspect.signature(method)
+    signature = inspect.signature(method, eval_str=True)
     for name, value in signature.bind(**given).arguments.items():
-        if type(value).__name__ != signature.parameters[name].annotation:
-            raise TypeError(f"`{name}` must be of type {signature.parameters[name].annotation}")
+        kind = signature.parameters[name].annotation
+        if type(value) is not kind:
+            raise TypeError(f"`{name}` must be of type {kind.__name__}")
     return given

@@ -59,13 +59,13 @@ def test_both_edits_merge_and_unapply_removes_only_the_runs(root, run):
     ("agent", "user", "says"),
     [
         ("sed 's/^4/agent/' a >t; mv t a", "sed 's/^4/user/' a >t; mv t a", "a, line 4: changed differently"),
-        ("rm a", "echo more >>a", "a: changed here, and deleted there"),
-        ("echo more >>a", "rm a", "a: deleted here, and changed there"),
+        ("rm a", "echo more >>a", "a: changed in your directory, and deleted in the run"),
+        ("echo more >>a", "rm a", "a: deleted in your directory, and changed in the run"),
         ("echo 1 >n", "printf '2\n3\n' >n", "n, lines 1-2: added differently"),
-        ("mkdir n; touch n/f", "echo 2 >n", "n: a file here, and a directory there"),
-        ("echo 1 >n", "mkdir n; touch n/f", "n: a directory here, and a file there"),
-        ("rm -r src; echo 1 >src", "touch src/mine", "src: a directory here, and a file there"),
-        ("rm -r src", "echo 2 >>src/app.py", "src/app.py: changed here"),
+        ("mkdir n; touch n/f", "echo 2 >n", "n: a file in your directory, and a directory in the run"),
+        ("echo 1 >n", "mkdir n; touch n/f", "n: a directory in your directory, and a file in the run"),
+        ("rm -r src; echo 1 >src", "touch src/mine", "src: a directory in your directory, and a file in the run"),
+        ("rm -r src", "echo 2 >>src/app.py", "src/app.py: changed in your directory"),
         (r"printf '\0' >>a", "echo 0 >t; cat a >>t; mv t a", "a: changed on both sides, and binary"),
     ],
 )
@@ -82,7 +82,7 @@ def test_unapply_refuses_to_lose_a_later_edit(root, run):
     run.write("new", "agent\n")
     run.apply()
     (root / "new").write_text("user\n")
-    with pytest.raises(sp.Conflict, match="new: changed here"):
+    with pytest.raises(sp.Conflict, match="new: changed in your directory"):
         run.unapply()
     assert (root / "new").read_text() == "user\n"
 
