@@ -10,11 +10,10 @@ from pathlib import Path
 from shepherd.errors import ShepherdError
 from shepherd.history.trace import Trace
 from shepherd.models import usage
-from shepherd.store import location, migrate
+from shepherd.store import location
 from shepherd.store.directory import Followed
-from shepherd.store.runs import RunRecord, Status, TaskSpec
+from shepherd.store.runs import APPLYING, RunRecord, Status, TaskSpec
 from shepherd.store.store import Store
-from shepherd.store.worktree import swap
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import Start
 
@@ -29,10 +28,10 @@ def open_history(root: str | os.PathLike[str], store: str | os.PathLike[str] | N
     history = History(path, location.find(path, store) if store else None)
     if history.exists and not history.store.db.read_only:
         history.store.free_unfinished()
-        migrate.move_caches_out(history.store)
-        if history.store.root(swap.JOURNAL):
-            with swap.locked(history.store, path):
-                pass
+        if (history.directory / "cache").exists() or history.store.root(APPLYING):
+            from shepherd.store.migrate import catch_up  # Seldom needed, and it writes files.
+
+            catch_up(history.store, path)
     return history
 
 

@@ -355,9 +355,9 @@ class Run(RunRef):
 
     # Branching
 
-    def _target(self, where: int | Commit | str | None) -> Commit:
+    def _target(self, where: int | Commit | str | None, record: RunRecord | None = None) -> Commit:
         """The step that a fork or a revert goes to, with a warning of what that cannot undo."""
-        history, record = self._history, self._record
+        history, record = self._history, record or self._record
         trace = history.trace(record)
         if where is None or isinstance(where, int):
             commit = trace[-1 if where is None else where]
@@ -381,7 +381,10 @@ class Run(RunRef):
     @verb("steer", results.NEW_RUN, tool=_FORK)
     def fork(self, at: int | Commit | str | None = None, name: str | None = None) -> Run:
         """A new run that shares the steps up to `at`. It is born paused, or open if there is no task."""
-        return Run(self._dispatcher, creating.branch(self._dispatcher.session, self._record, self._target(at), name, "fork"))
+        source = self._record
+        return Run(
+            self._dispatcher, creating.branch(self._dispatcher.session, source, self._target(at, source), name, "fork")
+        )
 
     @verb("steer", results.NEW_RUN)
     def replay(self, task: Task[..., Any] | None = None, name: str | None = None, *, unguarded: bool = False) -> Run:

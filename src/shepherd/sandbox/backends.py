@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from shepherd.errors import ShepherdError, Unavailable
 from shepherd.sandbox import janitor
@@ -12,7 +14,7 @@ from shepherd.sandbox.cache import budget
 from shepherd.sandbox.copy.backend import CopyBackend
 from shepherd.sandbox.overlay.backend import OverlayBackend
 from shepherd.store import cache
-from shepherd.store.cache import Cache
+from shepherd.store.cache import Cache, overlay_name
 from shepherd.store.files import checkout
 from shepherd.store.store import Store
 from shepherd.store.worktree.snapshot import Progress
@@ -21,6 +23,7 @@ from shepherd.trace.changes import GIT, HOME, SYSTEM, TMP, WORK
 from shepherd.trace.commit import State
 from shepherd.trace.effects import Start
 from shepherd.trace.grants import Policy
+from shepherd.trace.objects import object_id
 
 _tried: dict[tuple[int, int], str | None] = {}
 
@@ -45,8 +48,26 @@ def why_no_overlay(store: Store) -> str | None:
 def _tried_once(store: Store) -> str | None:
     store.cache.make()
     if (key := (os.getpid(), store.cache.directory.stat().st_dev)) not in _tried:
-        _tried[key] = _try(store)
+        proof = store.cache.directory / overlay_name() / "probe" / _circumstances()
+        _tried[key] = None if proof.exists() else _try(store)
+        if _tried[key] is None:
+            with suppress(OSError):
+                proof.touch()
     return _tried[key]
+
+
+def _circumstances() -> str:
+    """A name for all that decides whether this process may mount. Until a reboot, one trial stands for its like."""
+    facts = [str(os.geteuid())]
+    for name in ("ns/user", "ns/mnt"):
+        with suppress(OSError):
+            facts.append(os.readlink(f"/proc/self/{name}"))
+    for name in ("self/attr/current", "sys/user/max_user_namespaces", "sys/kernel/apparmor_restrict_unprivileged_userns"):
+        with suppress(OSError):
+            facts.append(Path("/proc", name).read_text())
+    with suppress(OSError):
+        facts += re.findall(r"(?m)^(?:Cap|Seccomp|NoNewPrivs).*", Path("/proc/self/status").read_text())
+    return object_id(repr(facts).encode())[:16]
 
 
 def _try(store: Store) -> str | None:

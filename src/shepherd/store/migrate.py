@@ -11,10 +11,20 @@ from shepherd.store.database import disk_error
 from shepherd.store.files import checkout
 from shepherd.store.locks import Lock
 from shepherd.store.objects import GC_LOCK
+from shepherd.store.runs import APPLYING
 from shepherd.store.store import Store
+from shepherd.store.worktree import swap
 
 
-def move_caches_out(store: Store) -> None:
+def catch_up(store: Store, root: Path) -> None:
+    """Move an earlier version's caches out, and finish or undo an apply that was cut off."""
+    _move_caches_out(store)
+    if store.root(APPLYING):
+        with swap.locked(store, root):
+            pass
+
+
+def _move_caches_out(store: Store) -> None:
     """Process images are moved, and the rest is made again when needed."""
     old = store.directory / "cache"
     with suppress(OSError, ShepherdError):  # The next command tries again.

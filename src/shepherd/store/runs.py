@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from shepherd.trace.outcomes import Failed, as_list
 
+APPLYING = "applying"  # The root of the journal of an apply in progress.
 APPLIED = "applied:"  # With a run's id, the root that says how to take its last apply back.
 
 Status = Literal["open", "running", "paused", "finished", "failed", "exhausted", "stopped", "interrupted"]

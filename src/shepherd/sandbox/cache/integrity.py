@@ -15,8 +15,9 @@ from shepherd.store.files.scan import mtime
 from shepherd.trace import tree
 from shepherd.trace.tree import Entry
 
-ALWAYS = 200  # A directory of so many entries is walked at every use.
-_REST_NS = 100_000  # For each entry of a larger one, so long may pass between two walks: about 40 times a walk's time.
+ALWAYS = 32  # A directory of so many entries is walked at every use.
+# Between two walks of a larger one, so long may pass: at least, and for each entry. That is about 40 times a walk's time.
+_LEAST_REST_NS, _REST_NS = 1_000_000_000, 100_000
 
 
 def newer(top: str, since: int) -> Iterator[str]:
@@ -73,7 +74,7 @@ class Stamps:
     def is_whole(self, name: str, is_right: Callable[[str], bool] = lambda _: False, *, now: bool = False) -> bool:
         """Walk a directory, if it is small, or its turn has come, or `now`. `is_right` judges a path that is newer."""
         (when, entries), start, top = self.get(name), time.time_ns(), f"{self._cache}/{name}"
-        if not now and entries > ALWAYS and 0 <= start - when < entries * _REST_NS:
+        if not now and entries > ALWAYS and 0 <= start - when < max(_LEAST_REST_NS, entries * _REST_NS):
             return True
         try:
             if os.stat(top).st_ctime_ns > when:

@@ -6,6 +6,7 @@ is kept apart for each boot: one that a power cut may have torn is never used.
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -25,6 +26,8 @@ from shepherd.trace.objects import Source
 from shepherd.trace.tree import EMPTY, compare, lookup
 
 MAX_LAYERS = 10
+_QUICK = 2000  # A layer of up to so many entries is checked at its first use, however lately another process did.
+_JUST_NOW = 0.25  # Seconds, within which no layer is checked twice.
 _SLACK = 5  # A fork or a revert leaves compaction to the next seal, unless it is this far over.
 
 
@@ -44,6 +47,7 @@ class Layers:
     def __init__(self, store: Store, progress: Progress | None = None) -> None:
         self._store, self._progress = store, progress
         self.subdirectory = ""
+        self._checked: dict[str, float] = {}  # When this workspace made or last checked each layer.
 
     @property
     def directory(self) -> str:
@@ -55,11 +59,17 @@ class Layers:
 
     def drop_damaged(self, source: Source, stack: Iterable[Layer], *, now: bool = False) -> int:
         """Drop those layers that something has changed, and count them. A stack that lacks one is built again."""
-        stamps = self.stamps
-        bad = [one for one in stack if not stamps.is_whole(one.name, partial(self._is_right, source, one), now=now)]
-        for layer in bad:
-            stamps.drop(layer.name)
-        return len(bad)
+        stamps, dropped = self.stamps, 0
+        for layer in stack:
+            last = self._checked.get(layer.name)
+            if last and not now and time.monotonic() - last < _JUST_NOW:
+                continue
+            is_due = now or (last is None and layer.weight <= _QUICK)
+            self._checked[layer.name] = time.monotonic()
+            if not stamps.is_whole(layer.name, partial(self._is_right, source, layer), now=is_due):
+                stamps.drop(layer.name)
+                dropped += 1
+        return dropped
 
     def _is_right(self, source: Source, layer: Layer, path: str) -> bool:
         with suppress(Damaged):
@@ -193,6 +203,7 @@ class Layers:
         stack = [*base, layer]
         if slack:  # Otherwise it is an old layer, whose stack is being compacted.
             self.stamps.set(layer.name, layer.weight)
+            self._checked[layer.name] = time.monotonic()
         if len(stack) > MAX_LAYERS + slack:
             # Merge from the top while the next layer is of like weight, so each file is linked O(log n) times.
             above = list(accumulate(layer.weight for layer in reversed(stack)))

@@ -20,7 +20,7 @@ _PASSED = (
     "CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN GOPATH GOROOT JAVA_HOME NVM_DIR VOLTA_HOME FNM_DIR PNPM_HOME BUN_INSTALL "
     "RBENV_ROOT RBENV_VERSION SDKMAN_DIR ASDF_DIR ASDF_DATA_DIR MISE_DATA_DIR"
 ).split()
-_VERSION = re.compile(r"(?:ASDF|MISE)_\w+_VERSION")
+_IS_PASSED = re.compile("|".join([*_PASSED, r"(?:ASDF|MISE)_\w+_VERSION"])).fullmatch
 # Where version managers keep their programs, unless the variable says otherwise.
 MANAGERS = {
     "RUSTUP_HOME": ".rustup", "PYENV_ROOT": ".pyenv", "RBENV_ROOT": ".rbenv", "NVM_DIR": ".nvm", "VOLTA_HOME": ".volta",
@@ -100,15 +100,14 @@ def _chosen() -> dict[str, str]:
 
 def environment(for_tools: dict[str, str]) -> dict[str, str]:
     """What commands start with. `SHEPHERD_ENV` names more variables to pass, with commas between."""
-    passed = {name: value for name in _PASSED if (value := os.environ.get(name)) is not None}
-    passed |= {name: os.environ[name] for name in os.environ if name.endswith("_VERSION") and _VERSION.fullmatch(name)}
+    passed = {name: os.environ[name] for name in os.environ if _IS_PASSED(name)}
     return {**_FIXED, "HOME": home(), **passed, **for_tools, "PATH": search_path(), **_chosen()}
 
 
 def in_image(env: dict[str, str], image: dict[str, Any]) -> dict[str, str]:
     """`env`, with the image's variables in place of those that describe the host."""
     own: dict[str, str] = image["env"]
-    kept = {name: value for name, value in env.items() if name not in _PASSED and name not in settings.VARIABLES}
+    kept = {name: value for name, value in env.items() if not _IS_PASSED(name) and name not in settings.VARIABLES}
     return kept | own | _chosen()
 
 

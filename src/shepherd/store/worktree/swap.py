@@ -20,13 +20,13 @@ from shepherd.store.files import checkout
 from shepherd.store.files.merge import same
 from shepherd.store.files.scan import Scanner, mtime
 from shepherd.store.objects import Batch
+from shepherd.store.runs import APPLYING
 from shepherd.store.store import Store
 from shepherd.trace import tree
 from shepherd.trace.objects import Links, encode_record, load_record
 from shepherd.trace.patch import quoted
 from shepherd.trace.tree import EMPTY, Entry
 
-JOURNAL = "applying"
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
@@ -189,7 +189,7 @@ class _Swap:
 
     def settle(self) -> None:
         """Clear up if it is done, and go back if it is not. Either may be cut off and begun again."""
-        done = load_record(self.batch, str(self.store.root(JOURNAL)))["done"]
+        done = load_record(self.batch, str(self.store.root(APPLYING)))["done"]
         self.store.db.sync()
         for step in reversed(self.steps):
             if not self._in_reach(step):
@@ -206,7 +206,7 @@ class _Swap:
                     logging.getLogger("shepherd").warning("Cannot remove %s.old: %s", os.fsdecode(step.spare), error)
         self._sync()
         with suppress(ShepherdError):  # On a full disk the journal stays, and the next settling finds nothing to do.
-            self.store.set_root(JOURNAL, "records", None)
+            self.store.set_root(APPLYING, "records", None)
 
 
 def swap(store: Store, batch: Batch, root: Path, before: str, after: str, name: str, record: str | None) -> None:
@@ -224,12 +224,12 @@ def swap(store: Store, batch: Batch, root: Path, before: str, after: str, name: 
             raise ShepherdError(f"The run changes {path}, where the store is.", "Undo that in the run, and try again.")
     begun, done = (batch.put(encode_record(journal | {"done": d}, Links(trees=[before, after]))) for d in (False, True))
     with batch.publish():
-        store.set_root(JOURNAL, "records", begun)
+        store.set_root(APPLYING, "records", begun)
     try:
         store.db.sync()
         work.forward()
         with store.db.transaction():
-            store.set_root(JOURNAL, "records", done)
+            store.set_root(APPLYING, "records", done)
             store.set_root(name, "records", record)
     finally:
         work.settle()
@@ -241,7 +241,7 @@ def locked(store: Store, root: Path) -> Iterator[Batch]:
     try:
         with store.lock("apply"), store.batch() as batch:
             batch.hold_gc()
-            if oid := store.root(JOURNAL):
+            if oid := store.root(APPLYING):
                 _Swap(store, batch, load_record(batch, oid)).settle()
             yield batch
     except OSError as error:
