@@ -66,7 +66,7 @@ class Driver:
             cause = f"The run {record.name} was imported, and continuing from it takes {' and '.join(asks)}."
             raise ShepherdError(cause, "Read it with `shepherd log`. If you trust it, import it again with --trust.")
         self.recorder = Recorder(self._store, session.backend, run, self._history.trace(record), self._history.first(record))
-        self.recorder.handlers = session.binding(run).handlers
+        self.recorder.handlers, session.has_driven = session.binding(run).handlers, True
         self.recorder.listeners.append(self._committed)
         self.policy: Policy = self.recorder.start.policy
         self.execution: Execution | None = None

@@ -34,6 +34,7 @@ class Session:
         self.progress: Progress | None = None
         self.bindings: dict[str, Binding] = {}
         self.changed = threading.Condition()
+        self.has_driven = False  # Whether any run may have added to the caches.
 
     @cached_property
     def backend(self) -> Backend:
@@ -99,7 +100,7 @@ class Session:
 
     def close(self) -> None:
         """Its runs' drivers must have closed."""
-        if "backend" in vars(self):
+        if self.has_driven:
             janitor.later(lambda: budget.enforce(self.history.store.cache))
             janitor.wait()
         if "parking" in vars(self):
