@@ -48,6 +48,7 @@ class Cut:
     """A fault: the stream stops just before its end. `how` is "reset", "quietly", "error", "garbage" or "stall"."""
 
     how: str = "reset"
+    error: dict = field(default_factory=dict)
 
 
 class Server(ThreadingHTTPServer):
@@ -69,6 +70,9 @@ class Server(ThreadingHTTPServer):
         written = len(reply.text + "".join(call.arguments for call in reply.tool_calls))
         counts = used.input_tokens or len(request.raw) // 4, used.cached_tokens or 0, used.output_tokens or written // 4 + 1
         return _BODIES[request.provider](reply, *counts) | {"id": f"id_{len(self.requests)}", "model": request.body["model"]}
+
+    def error_body(self, body):
+        return body
 
     def handle_error(self, request, address):
         with suppress(ConnectionError):  # A client may hang up.
@@ -108,7 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
         except Exception as error:
             status = error if isinstance(error, Status) else Status(400, repr(error), "invalid_request_error")
             body = {"type": "error", "error": {"type": status.type, "code": status.type, "message": status.message}}
-            return self._send(status.code, body, status.headers)
+            return self._send(status.code, self.server.error_body(body), status.headers)
         if request.body.get("stream"):
             return self._stream(provider, list(_EVENTS[provider](body)), fault)
         self._send(200, body, {})
@@ -129,7 +133,7 @@ class _Handler(BaseHTTPRequestHandler):
         how = fault and fault.how
         events = events[:-2] if fault else events
         if how == "error":
-            error = {"type": "overloaded_error", "code": "server_error", "message": "Overloaded"}
+            error = fault.error or {"type": "overloaded_error", "code": "server_error", "message": "Overloaded"}
             events.append(
                 {"anthropic": {"type": "error", "error": error}, "openai": error | {"type": "error"}}.get(provider)
             )
@@ -196,6 +200,7 @@ def _response(reply, read, cached, written):
     if reply.text or reply.stop == "refusal":
         part = {"type": "refusal", "refusal": reply.text} if reply.stop == "refusal" else said
         output.append({"type": "message", "id": "msg_1", "role": "assistant", "status": "completed", "content": [part]})
+        output[-1] |= {"phase": reply.details["phase"]} if "phase" in reply.details else {}
     for call in reply.tool_calls:
         names = {"id": f"fc_{call.id}", "call_id": call.id, "name": call.name}
         output.append({"type": "function_call", **names, "arguments": call.arguments, "status": "completed"})
@@ -227,8 +232,8 @@ def _response_events(body):
 
 def _completion(reply, read, cached, written):
     message = {"role": "assistant", "content": None, "refusal" if reply.stop == "refusal" else "content": reply.text or None}
-    if thought := reply.details.get("thinking"):
-        message["reasoning_content"] = f"signed {thought}"
+    if (thought := reply.details.get("thinking")) is not None:
+        message["reasoning_content"] = thought and f"signed {thought}"
     if reply.tool_calls:
         asked = [(call.id, {"name": call.name, "arguments": call.arguments}) for call in reply.tool_calls]
         message["tool_calls"] = [{"id": name, "type": "function", "function": function} for name, function in asked]
@@ -241,7 +246,8 @@ def _completion(reply, read, cached, written):
 
 def _completion_events(body):
     choice = body["choices"][0]
-    message, deltas = choice["message"], [{"role": "assistant"}]
+    message = choice["message"]
+    deltas = [{"role": "assistant"} | {key: "" for key in message if key == "reasoning_content"}]
     for key in ("reasoning_content", "content", "refusal"):
         deltas += [{key: half} for half in _halves(message.get(key) or "") if half]
     for index, call in enumerate(message.get("tool_calls", ())):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from shepherd.models import responses, wire
+from shepherd.models import dialects, responses, wire
 from shepherd.models.settings import Settings
 from shepherd.models.wire import Json
 from shepherd.trace.effects import ModelCall
@@ -20,7 +20,7 @@ _JOINED = {"content", "refusal", "reasoning_content", "reasoning", "arguments", 
 _TOKEN_FLAGS = dict.fromkeys(("logprobs", "return_token_ids", "return_prompt_token_ids", "return_meta_info"), True)
 
 
-def request(call: ModelCall, model: str) -> Json:
+def request(call: ModelCall, model: str, url: str = "") -> Json:
     settings = Settings.of(call.settings)
     turns = [own or _turn(message) for message, own in wire.history(call, PROVIDER, model)]
     tools = [{"type": "function", "function": vars(t)} for t in call.tools]
@@ -38,7 +38,7 @@ def request(call: ModelCall, model: str) -> Json:
         "stream_options": {"include_usage": True} if stream else None,
     }
     body |= responses.caching(call, settings, "30m") | (_TOKEN_FLAGS if settings.tokens else {})
-    return wire.completed(body, settings, PROVIDER)
+    return wire.completed(dialects.adapted(body, settings, url), settings, PROVIDER)
 
 
 def _turn(message: Message) -> Json:
@@ -104,7 +104,8 @@ def reply(body: Json, model: str = "") -> Reply:
         raise wire.Broken(body.get("error"))
     message, finish = body["choices"][0]["message"], body["choices"][0].get("finish_reason")
     said = _assistant(message)
-    kept = _turn(said) | {key: message[key] for key in _REASONING if message.get(key)}
+    # DeepSeek, through any gateway, wants even an empty `reasoning_content` back.
+    kept = _turn(said) | {key: message[key] for key in _REASONING if message.get(key) or message.get(key) == ""}
     for ours, theirs in zip(kept.get("tool_calls", ()), message.get("tool_calls") or (), strict=True):
         ours |= {key: theirs[key] for key in _REASONING if theirs.get(key)}
     stop = "refusal" if message.get("refusal") or finish == "content_filter" else "length" if finish == "length" else "end"

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from shepherd.errors import ShepherdError
+from shepherd.models import addresses
 from shepherd.models.wire import Json
 
 _making = threading.Lock()
@@ -33,17 +34,23 @@ class Client:
             raise ShepherdError(f"The {vendor} package cannot be imported: {error}.", f"pip install -U {vendor}") from None
         self._client = self._connect(vendor, url)
         self.url = re.sub(r"//[^/]*@|\?.*", lambda part: "//" * (part[0][0] == "/"), str(self._client.base_url)).rstrip("/")
+        self.route = addresses.route(self.url)
         self._secrets = [*given.values(), urlsplit(url or "").password or ""]
 
     def _connect(self, vendor: str, url: str | None) -> Any:
         make = self.sdk.Anthropic if vendor == "anthropic" else self.sdk.OpenAI
+        options: Json = {"max_retries": 0}
         try:
+            if url and addresses.is_loopback(url):
+                options["http_client"] = self.sdk.DefaultHttpxClient(mounts=addresses.direct(url))
             if vendor == "anthropic" or os.environ.get(self.key_variable):
-                client = make(max_retries=0)
+                client = make(**options)
+                if getattr(client, "auth_token", None):  # As in Claude Code. A gateway's token keeps the key from it.
+                    client.api_key = None
                 if any(getattr(client, source, None) for source in ("api_key", "auth_token", "credentials")):
                     return client
             if url:  # A server of one's own often wants no key, but the SDKs insist on one.
-                return make(max_retries=0, api_key="none")
+                return make(**options, api_key="none")
         except Exception as error:
             cause = f"The {vendor} client cannot be set up ({type(error).__name__})."
             raise ShepherdError(cause, f"Check the {vendor.upper()}_* and proxy variables.") from None

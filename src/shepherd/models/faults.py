@@ -12,13 +12,22 @@ from shepherd.models.client import Client
 from shepherd.models.wire import Broken
 
 _FULL = re.compile(
-    r"context[ _](length|window|size|limit)|prompt is too long|input is too long|request_too_large|maximum model length",
+    r"context[ _](length|window|size|limit)|prompt is too long|input is too long|request_too_large"
+    r"|maximum (model|prompt) length|input token count.*exceeds|reduce the length of the messages|token limit exceeded"
+    r"|exceeded model token limit",
     re.IGNORECASE,
 )
+_EFFORT = re.compile(r"reasoning[_.]effort|output_config\.effort|effort level|thinking\.type", re.IGNORECASE)
 _STALE = re.compile(r"without sending a response|reset by peer|broken pipe", re.IGNORECASE)
 _UNPAID = re.compile(r"insufficient_quota|billing|credit balance", re.IGNORECASE)
-# An error in the middle of a stream has no status of its own, only a type or a code.
-_STATUSES = {"invalid": 400, "context_length": 400, "exceed_context": 400, "authentication": 401, "permission": 403}
+_STATUSES = {
+    "invalid": 400,
+    "BadRequest": 400,
+    "context_length": 400,
+    "exceed_context": 400,
+    "authentication": 401,
+    "permission": 403,
+}
 
 
 @dataclass(frozen=True)
@@ -38,21 +47,22 @@ class Fault:
 
 def of(error: Exception, client: Client) -> Fault:
     if isinstance(error, client.sdk.APITimeoutError):
-        return Fault(f"{client.url} did not answer in time", "Resume the run, or raise the model setting `timeout`.")
+        return Fault(f"{client.route} did not answer in time", "Resume the run, or raise the model setting `timeout`.")
     if isinstance(error, client.sdk.APIConnectionError):
         hint = f"Check that the server is up, and {client.url_variable}. Then resume the run."
         said = str(error.__cause__ or error).rstrip(".")
-        return Fault(f"the connection to {client.url} failed ({said})", hint, stale=bool(_STALE.search(said)))
+        return Fault(f"the connection to {client.route} failed ({said})", hint, stale=bool(_STALE.search(said)))
     if not isinstance(error, Broken | client.sdk.APIError):
         return Fault(f"the reply from {client.url} broke off or cannot be read ({type(error).__name__}: {error})")
     body: Any = error.error if isinstance(error, Broken) else getattr(error, "body", None)
+    body = body[0] if isinstance(body, list) and body else body  # As Gemini sends it.
     body = body.get("error", body) if isinstance(body, dict) else body
     body = body if isinstance(body, dict) else {"message": body}
-    said, kind = " ".join(str(body.get("message") or error.args[0]).split()), f"{body.get('type')} {body.get('code')}"
+    said, kind = " ".join(str(body.get("message") or error.args[0]).split()), f"{body.get('type')} {body.get('code')} {body.get('param')}"
     status = getattr(error, "status_code", 200)
     cause = said if status == 200 else f"HTTP {status}: {said}"
     if status == 200:
-        status = next((code for word, code in _STATUSES.items() if word in kind), 500)
+        status = _implied_status(kind)
     if status == 401:  # Its text may quote the key.
         return Fault(f"{client.url} did not accept the key (HTTP 401)", f"Set {client.key_variable}, and resume.", False)
     if status == 413 or (status != 429 and _FULL.search(f"{kind} {said}")):
@@ -64,7 +74,16 @@ def of(error: Exception, client: Client) -> Fault:
     headers = getattr(getattr(error, "response", None), "headers", {})
     if (status in (408, 409, 429) or status >= 500) and headers.get("x-should-retry") != "false":
         return Fault(cause, wait=_retry_after(headers))
+    if _EFFORT.search(f"{kind} {said}"):
+        return Fault(cause, "Give the model setting `thinking` a value that this model takes, or none, and resume.", False)
     return Fault(cause, "Fix that and resume the run, or resume it with another model.", False)
+
+
+def _implied_status(kind: str) -> int:
+    """An error in the middle of a stream has no status of its own, only a type or a code, which may be a number."""
+    if number := re.search(r"\b[45]\d\d\b", kind):
+        return int(number[0])
+    return next((code for word, code in _STATUSES.items() if word in kind), 500)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

@@ -19,7 +19,7 @@ _MAX_TOKENS = 32_000  # The protocol has no default.
 _STOPS = {"max_tokens": "length", "model_context_window_exceeded": "length", "pause_turn": "length", "refusal": "refusal"}
 
 
-def request(call: ModelCall, model: str) -> Json:
+def request(call: ModelCall, model: str, url: str = "") -> Json:
     settings = Settings.of(call.settings)
     if settings.seed is not None:
         left_out(PROVIDER, "a seed")
@@ -33,7 +33,7 @@ def request(call: ModelCall, model: str) -> Json:
     system = [{"type": "text", "text": call.system}] if call.system.strip() else []
     if settings.cache:
         for block in _breakpoints([*tools, *system], turns):
-            block["cache_control"] = {"type": "ephemeral"} | ({"ttl": "1h"} if settings.lifetime > 300 else {})
+            block["cache_control"] = settings.cache_control
     body = {
         "model": model,
         "tools": tools or None,

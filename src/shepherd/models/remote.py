@@ -3,8 +3,10 @@
 import itertools
 import logging
 import random
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +22,7 @@ from shepherd.trace.outcomes import Reply
 
 PROTOCOLS: dict[str, Any] = {module.PROVIDER: module for module in (messages, responses, chat)}
 FIRST_WAIT = 0.5
+PATIENCE = 60  # Seconds of silence, after which the user is told what the run waits for.
 _LONGEST_BACKOFF = 30
 _LONGEST_WAIT = 300  # A server that asks for more ends the run, which can be resumed then.
 _BEFORE_READING = ("response.created", "response.queued", "response.in_progress", "ping")
@@ -37,12 +40,12 @@ class Remote:
         if settings.tokens and self._provider != chat.PROVIDER:
             raise ShepherdError(f"{self.name} cannot give token ids.", f"Use openai-chat:{self._model}.")
         client = connect(self._provider)
-        body = PROTOCOLS[self._provider].request(call, self._model)
+        body = PROTOCOLS[self._provider].request(call, self._model, client.url)
         keys = warming.prefixes(call, client.url) if settings.cache else []
         for attempt in itertools.count():
-            with warming.turn(keys, min(settings.lifetime, 3600)) as warmed:
+            with warming.turn(keys, min(settings.lifetime, 3600)) as warmed, self._patience(client) as answered:
                 try:
-                    return self._ask(client, body, settings, warmed)
+                    return self._ask(client, body, settings, (warmed, answered))
                 except Exception as error:
                     if isinstance(error, ShepherdError) and not isinstance(error, wire.Broken):
                         raise
@@ -64,17 +67,30 @@ class Remote:
             _sleep(wait)
         raise AssertionError
 
-    def _ask(self, client: Client, body: Json, settings: Settings, warmed: Callable[[], None]) -> Reply:
+    @contextmanager
+    def _patience(self, client: Client) -> Iterator[Callable[[], None]]:
+        """Say what is waited for, unless what this gives is called in time."""
+        text = f"{self.name}: no answer from {client.route} after {PATIENCE} s. Still waiting."
+        timer = threading.Timer(PATIENCE, logging.getLogger("shepherd").warning, ("%s", text))
+        timer.daemon = True
+        timer.start()
+        try:
+            yield timer.cancel
+        finally:
+            timer.cancel()
+
+    def _ask(self, client: Client, body: Json, settings: Settings, on_begin: Sequence[Callable[[], None]]) -> Reply:
         protocol = PROTOCOLS[self._provider]
         wanted.get()()
         if body.get("stream"):
             with client.stream(protocol.PATH, body, settings.timeout) as events:
                 client.reached = True
-                response = protocol.gather(_watched(events, warmed))
+                response = protocol.gather(_watched(events, on_begin))
         else:
             response = client.post(protocol.PATH, body, settings.timeout)
             client.reached = True
-            warmed()
+            for tell in on_begin:
+                tell()
         reply: Reply = protocol.reply(response, self._model)
         limit = body.get("max_output_tokens")
         if reply.stop == "end" and limit and (reply.usage.output_tokens or 0) >= limit:
@@ -87,13 +103,14 @@ class Remote:
         return prices.priced(reply, self._model, client.url + "/", long_lived=long_lived)
 
 
-def _watched(events: Iterator[Json], warmed: Callable[[], None]) -> Iterator[Json]:
+def _watched(events: Iterator[Json], on_begin: Sequence[Callable[[], None]]) -> Iterator[Json]:
     cold, check = True, wanted.get()
     for event in events:
         check()
         if cold and event.get("type") not in _BEFORE_READING:
             cold = False
-            warmed()
+            for tell in on_begin:
+                tell()
         yield event
 
 

@@ -14,7 +14,7 @@ PROVIDER = "openai"
 PATH = "/responses"
 
 
-def request(call: ModelCall, model: str) -> Json:
+def request(call: ModelCall, model: str, url: str = "") -> Json:
     settings = Settings.of(call.settings)
     if settings.seed is not None:
         left_out(PROVIDER, "a seed")
@@ -95,7 +95,9 @@ def reply(body: Json, model: str = "") -> Reply:
     refused = reason == "content_filter" or any(part["type"] == "refusal" for part in parts)
     stop = "refusal" if refused else "length" if body.get("status") == "incomplete" else "end"
     own = wire.native(PROVIDER, model or body.get("model", ""), kept) if kept else None
-    return Reply("".join(wire.text_of([part]) for part in parts), calls, usage(body.get("usage")), stop, own)
+    phases = [item.get("phase") for item in body["output"] if item["type"] == "message"]
+    details = {"commentary": True} if phases[-1:] == ["commentary"] else {}
+    return Reply("".join(wire.text_of([part]) for part in parts), calls, usage(body.get("usage")), stop, own, details)
 
 
 def _tool_call(item: Json) -> ToolCall:

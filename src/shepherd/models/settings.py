@@ -76,6 +76,11 @@ class Settings:
         """How long a cache entry is asked to live, in seconds."""
         return LIFETIMES.get(str(self.cache), 0)
 
+    @property
+    def cache_control(self) -> dict[str, str]:
+        """Anthropic's mark for a cache entry of that lifetime."""
+        return {"type": "ephemeral"} | ({"ttl": "1h"} if self.lifetime > 300 else {})
+
     def effort(self, provider: str) -> str | None:
         """`thinking`, for a protocol that takes no budget."""
         if type(self.thinking) is int:
@@ -88,6 +93,10 @@ class Settings:
         return {key: value for key, value in self.extra.items() if key not in PROVIDERS} | own
 
 
-@cache
 def left_out(provider: str, what: str) -> None:
-    logging.getLogger("shepherd").warning("%s: models do not take %s, so it is left out.", provider, what)
+    warn_once(f"{provider}: models do not take {what}, so it is left out.")
+
+
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("shepherd").warning("%s", text)

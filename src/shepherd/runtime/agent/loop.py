@@ -53,7 +53,7 @@ def run(steering: Steering) -> Returned | Failed:
                     action, idle = valid, 0
                 except ShepherdError as error:
                     transcript.refuse(index, f"{error.cause} {error.hint}")
-            elif reply and not reply.tool_calls and not transcript.notes and reply.stop == "end" and spec["plain"]:
+            elif reply and _is_final(reply) and not transcript.notes and spec["plain"]:
                 result = Returned(reply.text if spec["plain"] == "text" else None)
                 break
             elif idle >= _MAX_IDLE_TURNS:
@@ -70,6 +70,11 @@ def run(steering: Steering) -> Returned | Failed:
             action()
     execution.finish(frame, [])
     return result
+
+
+def _is_final(reply: Reply) -> bool:
+    """Commentary is what a model says on its way, such as what it will do next."""
+    return reply.stop == "end" and not reply.tool_calls and not reply.details.get("commentary")
 
 
 def _check(request: ModelCall, reply: Reply) -> None:
