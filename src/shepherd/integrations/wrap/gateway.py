@@ -14,6 +14,7 @@ import httpx2
 
 from shepherd.errors import ShepherdError
 from shepherd.integrations.wrap import reading, upstream
+from shepherd.models import addresses
 from shepherd.models.prices import priced
 from shepherd.models.wire import Json
 from shepherd.trace.outcomes import Failed, Reply
@@ -98,7 +99,8 @@ class Gateway:
 
     def __init__(self, recording: Recording, vendors: dict[str, upstream.Upstream], key: str | None) -> None:
         self._recording, self._vendors, self._key = recording, vendors, key
-        self._http = httpx2.Client(timeout=httpx2.Timeout(3600, connect=15))
+        direct = {pattern: None for vendor in vendors.values() for pattern in addresses.direct(vendor.base)}
+        self._http = httpx2.Client(timeout=httpx2.Timeout(3600, connect=15), mounts=direct)
 
     def close(self) -> None:
         self._http.close()
@@ -139,7 +141,10 @@ class Gateway:
     def _handle(self, client: _Client, request: h11.Request) -> None:
         provider, vendor = self._route(request)
         data = client.body()
-        headers = [*_theirs(request.headers), *((k.encode(), v.encode()) for k, v in vendor.credentials.items())]
+        ours = {name.encode(): value.encode() for name, value in vendor.credentials.items()}
+        # Betas add up. Any other header of the user's takes the place of the agent's.
+        theirs = [pair for pair in _theirs(request.headers) if pair[0] not in ours or pair[0] == b"anthropic-beta"]
+        headers = [*theirs, *ours.items()]
         url = vendor.base + request.target.decode().removeprefix("/v1")
         outcomes: list[Reply | Failed] = []
         answer: Answer = lambda _: None  # noqa: E731

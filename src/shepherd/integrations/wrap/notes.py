@@ -47,10 +47,10 @@ class Notes:
             return body
         aside = self.is_aside(body)
         self._has_tools |= bool(body.get("tools"))
-        due = []
+        due, end = [], _end_of_conversation(messages)
         for step, text in self._texts.items():
-            if step not in self.places and not aside and messages[-1].get("role") != "assistant":
-                self.places[step] = [len(messages), _digest(messages[-1])]
+            if step not in self.places and not aside and end and _role(messages[end - 1]) != "assistant":
+                self.places[step] = [end, _digest(messages[end - 1])]
             at, digest = self.places.get(step, (0, None))
             if 0 < at <= len(messages) and _digest(messages[at - 1]) == digest:
                 due.append((at, int(step), text))
@@ -58,6 +58,18 @@ class Notes:
         for at, _, text in sorted(due, reverse=True):
             merged.insert(at, {"role": "user", "content": text})
         return body | {field: merged} if due else body
+
+
+def _role(message: Any) -> object:
+    return message.get("role") if isinstance(message, dict) else None
+
+
+def _end_of_conversation(messages: list[Any]) -> int:
+    """An agent may end a request with a reminder, which its next request no longer has. A note goes before that."""
+    end = len(messages)
+    while end and _role(messages[end - 1]) in ("system", "developer"):
+        end -= 1
+    return end
 
 
 def _digest(message: Any) -> str:

@@ -24,7 +24,7 @@ def configured() -> dict[str, Upstream]:
         raise ShepherdError(f"{bad[0]} holds a space, a line break or another stray character.", "Set it again.")
     key, token, bearer = keys.values()
     credentials = {
-        "anthropic": {"x-api-key": key, "authorization": token and f"Bearer {token}"},
+        "anthropic": {"authorization": f"Bearer {token}"} if token else {"x-api-key": key},
         "openai": {"authorization": bearer and f"Bearer {bearer}"},
     }
     found = {}
@@ -34,8 +34,17 @@ def configured() -> dict[str, Upstream]:
             raise ShepherdError(f"{variable} is not a base URL.", "Begin it with http:// or https://, and give no query.")
         headers = {name: value for name, value in credentials[vendor].items() if value}
         if url or headers:
+            headers |= _custom_headers("ANTHROPIC_CUSTOM_HEADERS") if vendor == "anthropic" else {}
             found[vendor] = Upstream((url or default).rstrip("/") + "/v1" * (vendor == "anthropic"), headers)
     return found
+
+
+def _custom_headers(variable: str) -> dict[str, str]:
+    """One `Name: value` to a line, as the SDK reads them. They often hold a gateway's key, so the agent never has them."""
+    lines = [line.strip() for line in os.environ.get(variable, "").splitlines() if line.strip()]
+    if not all(re.fullmatch(r"[\w.-]+ *:[ -~\t]*", line, re.ASCII) for line in lines):
+        raise ShepherdError(f"{variable} has a line that is no header.", "Write one `Name: value` on each line.")
+    return {name.strip().lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
 
 
 def environment(vendors: dict[str, Upstream], url: str, key: str) -> dict[str, str]:
