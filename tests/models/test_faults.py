@@ -10,7 +10,6 @@ from providers import Cut, Status
 from support import until
 
 import shepherd as sp
-from shepherd.models import addresses, remote
 from shepherd.testing import call
 
 MARK = call("bash", command="echo once >>marks")

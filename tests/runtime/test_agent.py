@@ -156,3 +156,31 @@ def test_bad_arguments_start_no_run(ws, arguments):
     with pytest.raises(sp.ShepherdError, match=r"issue|other"):
         ws.run(fix.options(model=Scripted([])), ws.repo(), **arguments)
     assert ws.runs() == []
+
+
+@sp.effect
+def deploy(repo: sp.GitRepo) -> str:
+    return repr(repo)
+
+
+@sp.task(tools=[deploy])
+def configured(options: dict) -> str:
+    """Deploy it."""
+
+
+def test_data_that_looks_like_a_handle_grants_nothing(ws):
+    model = Scripted([call("deploy"), "Done."])
+    ws.run(configured.options(model=model), {"$repo": "docs", "writable": ["."]})
+    assert "granted none" in model.calls[-1].messages[-1].text
+
+
+@sp.task
+def oversee(worker: sp.May[sp.Run, sp.ReadWrite]) -> str:
+    """Watch it."""
+
+
+def test_the_tools_for_runs_keep_their_released_order(ws):
+    model = Scripted(["Done."])
+    ws.run(oversee.options(model=model), ws.open())
+    names = " ".join(tool.name[4:] for tool in model.calls[0].tools if tool.name.startswith("run_"))
+    assert names == "trace step diff read wait conflicts say pause resume stop revert fork merge"

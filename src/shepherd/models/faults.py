@@ -58,7 +58,10 @@ def of(error: Exception, client: Client) -> Fault:
     body = body[0] if isinstance(body, list) and body else body  # As Gemini sends it.
     body = body.get("error", body) if isinstance(body, dict) else body
     body = body if isinstance(body, dict) else {"message": body}
-    said, kind = " ".join(str(body.get("message") or error.args[0]).split()), f"{body.get('type')} {body.get('code')} {body.get('param')}"
+    said, kind = (
+        " ".join(str(body.get("message") or error.args[0]).split()),
+        f"{body.get('type')} {body.get('code')} {body.get('param')}",
+    )
     status = getattr(error, "status_code", 200)
     cause = said if status == 200 else f"HTTP {status}: {said}"
     if status == 200:

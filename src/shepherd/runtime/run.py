@@ -289,7 +289,7 @@ class Run(RunRef):
             self._dispatcher.call(self.id, Driver.pause)
         return self
 
-    @verb("steer", results.SAME_RUN, tool=Tool("Let a run continue from its last step."))
+    @verb("steer", results.SAME_RUN, tool=Tool("Let a run go on from its last step."))
     def resume(
         self, model: Model | str | None = None, task: Task[..., Any] | None = None, *, unguarded: bool = False
     ) -> Run:

@@ -99,7 +99,10 @@ class Sandbox(ABC):
 
     @abstractmethod
     def _run(self, policy: Policy, **command: Any) -> tuple[dict[str, Any], str]:
-        """Have the keeper do `Commands.run`. Gives its reply, and the path of the spool directory."""
+        """Have the keeper do `Commands.run`. Gives its reply, and the path of the spool directory.
+
+        A backend's `_call("run")` arrives at `_Keeper.run`, in `keeper/overlay_keeper.py` or `keeper/copy_keeper.py`.
+        """
 
     @abstractmethod
     def _capture(self, batch: Batch) -> State:

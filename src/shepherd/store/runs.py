@@ -14,7 +14,8 @@ APPLIED = "applied:"  # With a run's id, the root that says how to take its last
 Status = Literal["open", "running", "paused", "finished", "failed", "exhausted", "stopped", "interrupted"]
 _REVERTED: set[Status] = {"open", "paused"}  # A run with a task is paused by a revert, and any other is open.
 _ENDED: set[Status] = {"finished", "failed", "exhausted"}
-# `Store.set_status` is the only code that changes a status, and its caller holds the run's lock.
+# `Store.set_status` is the only code that changes a status, and its caller holds the run's lock. The exception is a run
+# that comes back from another machine. It has no driver here, and goes through "open" and "running" to its status there.
 TRANSITIONS: dict[Status, set[Status]] = {
     "open": {"running"},  # A wrapped agent starts.
     "running": {*_REVERTED, *_ENDED, "stopped", "interrupted"},

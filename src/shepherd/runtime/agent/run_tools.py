@@ -19,6 +19,8 @@ from shepherd.trace.objects import Blob
 from shepherd.trace.outcomes import Reply
 
 _STEPS, _LINE, _SHOWN = 40, 300, 30_000
+# A prompt keeps its cache only while its tools keep their order. Any other comes after these, by name.
+_ORDER = "trace step diff read wait conflicts say pause resume stop revert fork merge start".split()
 
 
 def tools(steering: Steering) -> dict[str, Function]:
@@ -35,6 +37,8 @@ def tools(steering: Steering) -> dict[str, Function]:
         offered.append(own.run_merge)
     if tasks:
         offered.append(own.run_start)
+    ranks = {f"run_{name}": rank for rank, name in enumerate(_ORDER)}
+    offered.sort(key=lambda function: (ranks.get(function.__name__, len(ranks)), function.__name__))
     found: dict[str, Function] = {function.__name__: EffectFunction(function) for function in offered}
     found["run_wait"]._ready = own.ready
     return found

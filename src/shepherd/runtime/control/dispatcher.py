@@ -1,5 +1,6 @@
 """Getting a call to a run's driver, in this process or in another."""
 
+import inspect
 import threading
 import time
 from collections import OrderedDict
@@ -35,7 +36,9 @@ class Dispatcher:
             with suppress(Retired, requests.Unheard):
                 if driver := self._driver(run):
                     return method(driver, *args, **kwargs)
-                return cast(R, requests.send(self.history.store, run, method.__name__, args))
+                bound = inspect.signature(method).bind(None, *args, **kwargs)
+                bound.apply_defaults()
+                return cast(R, requests.send(self.history.store, run, method.__name__, bound.args[1:]))
 
     def call_here(self, run: str, method: Callable[Concatenate[Driver, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """The same, once this process has taken the run over."""
@@ -120,6 +123,8 @@ class Dispatcher:
     def stop(self, run: str) -> None:
         """A paused run that nobody holds needs no driver to be stopped, only its lock."""
         self.release(run)
+        if self.history.record(run).status != "paused":
+            return
         lock = self.history.store.lock(run)
         while not lock.acquire(wait=False):
             self.release(run)

@@ -110,8 +110,7 @@ class Frame:
 
     def handles_for(self, tool: Function) -> dict[str, Any]:
         """A model cannot make a handle. A tool gets its caller's: of the same name, or else the first of its kind."""
-        ours = {name: handles.recorded(data, "") for name, data in self.spec["arguments"].items()}
-        found = {}
+        ours, found = self._handles(), {}
         for name, parameter in tool._signature.parameters.items():
             if parameter.is_handle:
                 fitting = [one for one in (ours.get(name), *ours.values()) if one and type(one) is parameter.kind]
@@ -119,6 +118,14 @@ class Frame:
                     raise Denied(f"{tool.name} needs a {parameter.kind.__name__}.", "This task was granted none.")
                 found[name] = handles.to_json(fitting[0])
         return found
+
+    def _handles(self) -> dict[str, handles.Handle]:
+        """Stored data may merely look like a handle. Without the task's types, it counts only within the frame's grants."""
+        if self.task:
+            return {name: value for name, value in self.arguments.items() if isinstance(value, handles.Handle)}
+        stored = {name: handle for name, data in self.spec["arguments"].items() if (handle := handles.recorded(data, ""))}
+        grants = {name: handles.policy_of([handle]) for name, handle in stored.items()}
+        return {name: stored[name] for name, policy in grants.items() if policy & self.policy == policy & policy}
 
     def with_held(self, value: Any) -> Any:
         """What a model gave, with each name of a run or a task looked up."""

@@ -24,7 +24,10 @@ from shepherd.store.worktree.snapshot import Progress
 
 
 class Session:
-    """`handle` makes the `Run` of an id. `changed` is notified whenever a run's status changes."""
+    """The backend, the parked processes and the loaded tasks of one open workspace.
+
+    `handle` makes the `Run` of an id. `changed` is notified whenever a run's status changes.
+    """
 
     def __init__(
         self, history: History, model: Model | str | None, backend: str, unenforced: bool, handle: Callable[[str], RunRef]
