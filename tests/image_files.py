@@ -68,7 +68,7 @@ def oci(layers, compress=gzip.compress, **config):
 
     manifest = {"config": blob(_configuration(layers, config)), "layers": [blob(compress(data)) for data in layers]}
     ours = blob(manifest, platform={"os": "linux", "architecture": ARCHITECTURE})
-    absent = {"digest": _digest(b"absent"), "platform": {"os": "linux", "architecture": "s390x"}}
+    absent = {"digest": _digest(b"absent"), "size": 6, "platform": {"os": "linux", "architecture": "s390x"}}
     return files | {"index.json": json.dumps({"manifests": [blob({"manifests": [absent, ours]})]}).encode()}
 
 

@@ -51,7 +51,9 @@ def sandbox_options(parser: ArgumentParser, *, image: bool = False) -> None:
     group.add_argument("--backend", choices=("auto", "overlay", "copy"), help="default: $SHEPHERD_BACKEND, or auto")
     group.add_argument("--unenforced", action="store_true", help="go ahead on a host that cannot enforce grants")
     if image:
-        group.add_argument("--image", metavar="PATH", help="a system root to use in place of this machine's")
+        group.add_argument(
+            "--image", metavar="IMAGE", help="a system root in place of this machine's: a path or docker://NAME"
+        )
 
 
 def grant_options(parser: ArgumentParser) -> None:

@@ -19,6 +19,8 @@ def workspace(args: Namespace, *, warns: bool = False) -> Workspace:
 
     Warnings are shown for a verb that may run commands, and for one that says it `warns`.
     """
+    if warns or hasattr(args, "backend"):
+        output.show_warnings()
     ws = open_workspace(
         args.root or common.find_root(),
         store=common.chosen_store(args),
@@ -27,8 +29,6 @@ def workspace(args: Namespace, *, warns: bool = False) -> Workspace:
         unenforced=getattr(args, "unenforced", False),
     )
     internal.dispatcher(ws).session.progress = output.progress
-    if warns or hasattr(args, "backend"):
-        output.show_warnings()
     args.cleanup.enter_context(ws)
     return ws
 

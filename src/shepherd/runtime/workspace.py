@@ -24,6 +24,7 @@ from shepherd.runtime.tasks import ambient, handlers, handles
 from shepherd.runtime.tasks import task as tasks
 from shepherd.runtime.tasks.handles import GitRepo, Handle, Network, System
 from shepherd.runtime.tasks.task import Task
+from shepherd.sandbox.rootfs import unpack
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import Start
 from shepherd.trace.grants import Access, Hosts, ReadWrite
@@ -52,9 +53,8 @@ def workspace(
         raise ShepherdError(f"There is no backend {backend!r}.", f"Choose one of: {', '.join(BACKENDS)}.")
     if model is not None:
         models.name_of(model)
-    return Workspace(
-        connect(open_history(root, store), model, backend, unenforced), Path(image).resolve() if image else None
-    )
+    located = unpack.locate(image) if image else None
+    return Workspace(connect(open_history(root, store), model, backend, unenforced), located)
 
 
 def connect(history: History, model: Model | str | None, backend: str, unenforced: bool) -> Dispatcher:

@@ -3,6 +3,7 @@
 import json
 import lzma
 import os
+import re
 import shutil
 import tarfile
 import tempfile
@@ -29,6 +30,16 @@ _HOSTS = b"127.0.0.1 localhost\n::1 localhost\n"
 _Open = Callable[[str], IO[bytes] | None]  # One of an image's files, by its name.
 
 
+def locate(image: str | os.PathLike[str]) -> Path:
+    """Where an image is on this machine. One in a registry is pulled first."""
+    # `Path` takes one of the two slashes out.
+    if found := re.fullmatch(r"docker://?(.*)", os.fspath(image), re.DOTALL):
+        from shepherd.sandbox.rootfs.pull import pull
+
+        return pull(found[1].strip())
+    return Path(image).resolve()
+
+
 def load(store: Store, batch: Batch, path: Path, progress: Progress | None = None) -> dict[str, Any]:
     """`Start.image`: the `tree`, `env`, `workdir` and `bash` of an image. An archive is read again only if it changed."""
     batch.hold_gc()
@@ -51,7 +62,7 @@ def load(store: Store, batch: Batch, path: Path, progress: Progress | None = Non
         batch.hold_gc()
         return image
     except FileNotFoundError:
-        hint = f"{_HINT} For an image with a name: docker save NAME -o image.tar"
+        hint = f"{_HINT} For an image in a registry, write docker://NAME."
         raise ShepherdError(f"There is no image at {path}.", hint) from None
     except Malformed as error:
         raise ShepherdError(f"Cannot use the image {path}: {error}.", _HINT) from None
@@ -94,9 +105,9 @@ def _read(batch: Batch, path: Path, stack: ExitStack, scratch: Path, progress: P
             return _describe(batch, root.tree(), {})
 
     config, layers = _docker(member) if member("manifest.json") else _oci(member)
-    architecture, system = _field(config, "architecture", str), _field(config, "os", str)
-    if architecture not in ("", _architecture()) or system not in ("", "linux"):
-        raise Malformed(f"it is for {system[:20]}/{architecture[:20]}, and this is linux/{_architecture()}")
+    machine, system = _field(config, "architecture", str), _field(config, "os", str)
+    if machine not in ("", architecture()) or system not in ("", "linux"):
+        raise Malformed(f"it is for {system[:20]}/{machine[:20]}, and this is linux/{architecture()}")
     digests = _field(_field(config, "rootfs", dict), "diff_ids", list)
     if len(digests) != len(layers):
         raise Malformed(f"it has {len(layers)} layers, and its configuration lists {len(digests)}")
@@ -106,7 +117,7 @@ def _read(batch: Batch, path: Path, stack: ExitStack, scratch: Path, progress: P
     return _describe(batch, root.tree(), _field(config, "config", dict))
 
 
-def _architecture() -> str:
+def architecture() -> str:
     return _ARCHITECTURES.get(machine := os.uname().machine, machine)
 
 
@@ -132,7 +143,7 @@ def _json(member: _Open, name: str) -> Any:
 
 def _only(images: list[Any]) -> Any:
     if len(images) != 1:
-        raise Malformed(f"it holds {len(images)} images for linux/{_architecture()}, where one is needed")
+        raise Malformed(f"it holds {len(images)} images for linux/{architecture()}, where one is needed")
     return images[0]
 
 
@@ -153,7 +164,7 @@ def _oci(member: _Open) -> tuple[Any, list[Any]]:
         manifests += [document] if _field(document, "config", dict) else []
         for descriptor in _field(document, "manifests", list):
             platform = _field(descriptor, "platform", dict)
-            ours = not platform or (platform.get("os"), platform.get("architecture")) == ("linux", _architecture())
+            ours = not platform or (platform.get("os"), platform.get("architecture")) == ("linux", architecture())
             if ours and (name := blob(descriptor)) not in seen:
                 seen.add(name)
                 todo.append(_json(member, name))
