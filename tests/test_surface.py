@@ -26,7 +26,8 @@ MEMBERS = {
     "Model": "complete name",
     "Outcome": "changes commit",
     "Reply": "message",
-    "Run": """apply changes close conflicts diff discard dropped enforced error events fork forward head logs merge name
+    "Run": """apply bisect blame prompts redo sync undo
+        changes close conflicts diff discard dropped enforced error events fork forward head logs merge name
         pause processes read replay restored result resume revert say sh status stop trace unapply usage wait write""",
     "ShellResult": "stderr_bytes stdout_bytes",
     "Task": "instruction model options settings subtasks",

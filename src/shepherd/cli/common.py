@@ -1,6 +1,7 @@
 """What verbs share: their options, the history, and the run that a ref means."""
 
 import os
+import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -14,6 +15,7 @@ from shepherd.history.history import History, open_history
 from shepherd.store import location
 from shepherd.store.runs import RunRecord
 from shepherd.trace.commit import Commit
+from shepherd.trace.grants import relative
 
 
 class UsageError(ShepherdError):
@@ -56,14 +58,20 @@ def sandbox_options(parser: ArgumentParser, *, image: bool = False) -> None:
         )
 
 
-def grant_options(parser: ArgumentParser) -> None:
-    """For a verb that makes a new run. `granted` turns them into handles."""
-    group = parser.add_argument_group("grants (by default: write in a copy of the workspace, and no network)")
+def grant_options(parser: ArgumentParser, *, more: bool = False) -> None:
+    """For a verb that makes a new run, or gives a fork `more`. `granted` turns them into handles."""
+    usual = "those of the run" if more else "write in a copy of the workspace, and no network"
+    group = parser.add_argument_group(f"grants (by default: {usual})")
     group.add_argument(
         "--network", action="append", default=[], metavar="HOST", help="may reach HOST; `any`: any public one"
     )
     group.add_argument("--system", action="store_true", help="may install packages, in a private copy of the system")
-    group.add_argument("--read-only", action="append", default=[], metavar="DIR", help="may not write in DIR; `.`: here")
+    if not more:
+        group.add_argument("--read-only", action="append", default=[], metavar="DIR", help="may not write in DIR; `.`: here")
+
+
+def live_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--live", action="store_true", help="sync before each prompt, and apply after each step")
 
 
 def find_root() -> str:
@@ -89,6 +97,29 @@ def newest(history: History) -> str:
         cause = f"There are no runs in {history.root} yet."
         raise ShepherdError(cause, "Make one with `shepherd run`, or see `shepherd demo`.")
     return records[-1].id
+
+
+def last_active(history: History) -> str:
+    """The run that was last made, took a step or went back."""
+    return max(history.records(), key=history.store.active_at).id if history.records() else newest(history)
+
+
+def within(root: Path, path: str) -> str:
+    """A path as the user typed it, made relative to the root. It starts here, if here is in the workspace."""
+    here = os.getcwd()
+    start = here if os.path.commonpath([here, root]) == str(root) else root
+    return os.path.relpath(os.path.join(start, path), root)
+
+
+def paths(root: Path, given: list[str]) -> list[str]:
+    return [relative(within(root, path)) for path in given]
+
+
+def command_line(words: list[str], verb: str, ref: str) -> str:
+    """One word is a line of bash, and more are quoted."""
+    if not words:
+        raise UsageError("No command was given.", f"Write: shepherd {verb} {ref} -- COMMAND")
+    return words[0] if len(words) == 1 else shlex.join(words)
 
 
 def record_json(history: History, record: RunRecord) -> dict[str, Any]:

@@ -92,9 +92,13 @@ def report(run: Run, args: Namespace) -> int:
             output.note("")
         output.result(args, None, output.clean(summary.text_of(about["result"])))
     if changed:
-        output.note(f"\nIt changed {output.count(len(changed), 'file')}, in its own copy:")
+        is_live = internal.record(run).info.live
+        output.note(
+            f"\nIt changed {output.count(len(changed), 'file')}, in {'your directory' if is_live else 'its own copy'}:"
+        )
         output.note(render.changes(changed, 12, sys.stderr) + "\n")
-        render.suggest((["diff", run.name], "read the changes"), (["apply", run.name], "take them into your directory"))
+        last = (["undo", run.name], "take them back") if is_live else (["apply", run.name], "take them into your directory")
+        render.suggest((["diff", run.name], "read the changes"), last)
     if about["status"] != "finished":
         error = run.error or ShepherdError(f"The run {run.name} was {about['status']}.")
         output.note("")

@@ -15,6 +15,7 @@ from typing import NoReturn
 from shepherd.cli import output
 from shepherd.cli.common import Terminated, UsageError
 from shepherd.errors import Conflict, Diverged, ShepherdError
+from shepherd.store.files.merge import Clash
 
 GROUPS = {
     "Start": {
@@ -30,9 +31,13 @@ GROUPS = {
         "show": "show one step: its effect, outcome and diff",
         "diff": "show what a run changed, or compare two steps",
         "cat": "print a file as it was after a step",
+        "blame": "show which step and prompt wrote each line of a file",
+        "bisect": "find the first step after which a check fails",
         "ui": "see all of it in a browser",
     },
     "Go back": {
+        "undo": "take back the last prompt, in the run and in your directory",
+        "redo": "take an undo back",
         "fork": "branch off from any step, and continue from there",
         "revert": "take a run back to a step, in place",
         "replay": "run a task again from its record, with no model call",
@@ -53,6 +58,7 @@ GROUPS = {
     "Keep or drop": {
         "apply": "merge a run's changes into your directory",
         "unapply": "take an apply back",
+        "sync": "merge your changes and commits into a run",
         "merge": "merge another run's changes into a run",
         "discard": "drop runs",
         "export": "write a run as a Git branch, a bundle or JSON Lines",
@@ -70,6 +76,7 @@ GROUPS = {
 VERBS = {verb: summary for group in GROUPS.values() for verb, summary in group.items()}
 _FOLDERS = ("start", "look", "rewind", "steer", "processes", "results", "admin")  # One for each group.
 _FOLDER_OF = {verb: folder for folder, group in zip(_FOLDERS, GROUPS.values(), strict=True) for verb in group}
+DAILY = ("wrap", "log", "diff", "undo", "apply")
 INTERRUPTED = 130
 
 
@@ -84,7 +91,8 @@ class Parser(argparse.ArgumentParser):
 
 def overview() -> str:
     lines = ["usage: shepherd VERB [ARGUMENTS]", "", "Make an AI agent's run reversible: fork, revert and replay any step."]
-    for title, verbs in GROUPS.items():
+    rest = {title: {verb: verbs[verb] for verb in verbs if verb not in DAILY} for title, verbs in GROUPS.items()}
+    for title, verbs in {"Every day": {verb: VERBS[verb] for verb in DAILY}, **rest}.items():
         lines += ["", output.paint(title, "bold"), *(f"  {verb:<12}{summary}" for verb, summary in verbs.items())]
     lines += ["", "A REF is a run's name or id (its head), RUN@8 (after step 8), or the start of a commit's id."]
     return "\n".join([*lines, "Every verb takes --json, and has its own --help."])
@@ -128,10 +136,12 @@ def _dispatch(words: list[str], cleanup: ExitStack) -> int:
         print(f"shepherd {_version()}")
         return 0
     module, parser = load(verb)
-    cut = rest.index("--") if "--" in rest and parser.get_default("command") == [] else len(rest)
-    args = parser.parse_args(rest[:cut], argparse.Namespace(cleanup=cleanup))
+    tail = next((name for name in ("command", "paths") if parser.get_default(name) == []), "")
+    cut = rest.index("--") if "--" in rest and tail else len(rest)
+    parse = parser.parse_intermixed_args if verb == "apply" else parser.parse_args  # Its paths may follow an option.
+    args = parse(rest[:cut], argparse.Namespace(cleanup=cleanup))
     if cut < len(rest):  # argparse would drop a second `--` from the command.
-        args.command = [*args.command, *rest[cut + 1 :]]
+        setattr(args, tail, [*getattr(args, tail), *rest[cut + 1 :]])
     return module.run(args) or 0
 
 
@@ -158,6 +168,7 @@ def explain(error: BaseException, as_json: bool) -> int:
         cause, code = "Interrupted.", INTERRUPTED
     if isinstance(error, Conflict):
         more = {"conflicts": [getattr(one, "path", str(one)) for one in error.conflicts]}
+        more["versions"] = {one.path: one.hunks for one in error.conflicts if isinstance(one, Clash) and one.hunks}
     if isinstance(error, Diverged):
         more = {"step": error.step}
     output.error(cause, hint := output.in_flags(hint))

@@ -19,6 +19,8 @@ _FLAGS = {
     "unenforced=True, or --unenforced": "--unenforced",
     "unguarded=True": "--unguarded",
     "force=True": "--force",
+    "markers=True": "--markers",
+    "commits=True": "--commits",
     "Pass the model itself, as in resume(model=...), or choose": "Give --model",
     "Pass it yourself, as task=...": "In Python, pass it as task=...",
 }

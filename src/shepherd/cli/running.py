@@ -36,16 +36,19 @@ def workspace(args: Namespace, *, warns: bool = False) -> Workspace:
 def granted(ws: Workspace, args: Namespace) -> list[Handle]:
     frozen = [ws.repo(within(ws, path), ReadOnly) for path in args.read_only]
     handles: list[Handle] = [*([] if any(one.path == ws.root for one in frozen) else [ws.repo()]), *frozen]
+    return [*handles, *beyond_files(ws, args)]
+
+
+def beyond_files(ws: Workspace, args: Namespace) -> list[Handle]:
+    """The grants of --network and --system."""
+    handles: list[Handle] = []
     if hosts := [host for value in args.network for host in value.split(",")]:
         handles.append(ws.network(*("*" if host == "any" else host for host in hosts)))
     return [*handles, ws.system()] if args.system else handles
 
 
 def within(ws: Workspace, path: str) -> str:
-    """A path as the user typed it, made relative to the root. It starts here, if here is in the workspace."""
-    here = os.getcwd()
-    start = here if os.path.commonpath([here, ws.root]) == str(ws.root) else ws.root
-    return os.path.relpath(os.path.join(start, path), ws.root)
+    return common.within(ws.root, path)
 
 
 def newest(ws: Workspace) -> str:

@@ -4,16 +4,12 @@ import logging
 from collections.abc import Sequence
 
 from shepherd.trace.commit import Commit
-from shepherd.trace.effects import Start
 from shepherd.trace.patch import listed
 from shepherd.trace.summary import outside
 
 
 def left_behind(trace: Sequence[Commit], to: Commit) -> list[str]:
     """The hosts that `trace` reached in the steps that going to `to` leaves behind."""
-    start = trace[0].effect
-    if not (isinstance(start, Start) and start.policy.hosts):
-        return []
     shared: Commit | None = to
     while shared and (shared.step >= len(trace) or trace[shared.step] != shared):
         shared = shared.parent

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from shepherd.history.trace import Trace
-from shepherd.store.files.merge import Clash, merge, refusal
+from shepherd.store.files.merge import Clash, refusal
+from shepherd.store.files.renames import merge
 from shepherd.store.objects import Batch
 from shepherd.store.store import Store
+from shepherd.store.worktree import syncs
 from shepherd.store.worktree.merge_base import common_tree, first_commit, sparing_git
 from shepherd.store.worktree.selection import Scratch, Selection
 from shepherd.trace import patch as patches
@@ -13,15 +15,19 @@ from shepherd.trace import tree
 from shepherd.trace.changes import WORK, Change, work
 from shepherd.trace.changes import changes as tree_changes
 from shepherd.trace.commit import Commit, state, work_tree
-from shepherd.trace.effects import Merge, Start
+from shepherd.trace.effects import EARLIER_FILES, USERS_CHANGES, Merge, Start
 from shepherd.trace.objects import Sink, Source
 
 
 def between(store: Store, old: Commit, new: Commit, all: bool = False) -> list[Change]:
-    """What differs between any two commits."""
-    sink, base = Scratch(store.objects), work_tree(old)
-    first = old if old.step == 0 else first_commit(store, old)
-    return list(tree_changes(sink, base, Selection(sink, first, all).between(base, work_tree(new))))
+    """What differs between any two commits. The user's changes that only `new` has synced are left out."""
+    sink = Scratch(store.objects)
+    earlier, later = (syncs.Since(Trace(store, commit)) for commit in (old, new))
+    base = syncs.carry(sink, work_tree(old), syncs.missing(sink, earlier.syncs, later.syncs))[0]
+    first = later[0] if later.syncs else earlier[0]
+    found = list(tree_changes(sink, base, Selection(sink, first, all).between(base, work_tree(new))))
+    store.objects.lend(sink.made(one.before.id for one in found if one.before))
+    return found
 
 
 def left_out(store: Store, old: Commit, new: Commit) -> int:
@@ -63,10 +69,29 @@ def require_none(clashes: list[Clash]) -> None:
         raise refusal("The two runs conflict", clashes, "Make these agree in either run, and merge again.")
 
 
+def files_of(sink: Sink, trace: Trace, other: Commit) -> str:
+    """The files of another step of a run, with the `.git` of its head and all that the user has synced."""
+    lacks = syncs.missing(sink, syncs.Since(trace.to(other)).syncs, syncs.Since(trace).syncs)
+    files, clashes = syncs.carry(sink, work_tree(other), lacks, "keep")
+    if clashes:
+        raise refusal("You have since changed what the prompt wrote", clashes, "Undo your own changes to these lines.")
+    return sparing_git(sink, work_tree(trace.head), files, work_tree(trace.head))
+
+
 def merged(store: Store, batch: Batch, trace: Trace, world: str, effect: Merge) -> str:
     """The tree of volumes `world` after a merge."""
     batch.hold_gc()  # The other run may be discarded before this step is published.
-    result, clashes = _merge(store, batch, trace, world, store.commit(effect.commit), effect.all)
+    other = store.commit(effect.commit)
+    if effect.other == USERS_CHANGES:
+        before, after = syncs.move(other)
+        result, clashes = merge(batch, before, world, after)
+        if clashes:
+            raise refusal("A process in the run changed these just now", clashes, "Sync again.")
+        return result
+    if effect.other == EARLIER_FILES:
+        result, clashes = merge(batch, work_tree(trace.head), work(batch, world), files_of(batch, trace, other))
+    else:
+        result, clashes = _merge(store, batch, trace, world, other, effect.all)
     require_none(clashes)
     top = tree.child(batch, world, WORK)
     assert top

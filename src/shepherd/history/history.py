@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import OrderedDict
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from shepherd.store.runs import APPLYING, RunRecord, Status, TaskSpec
 from shepherd.store.store import Store
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import Start
+from shepherd.trace.grants import Policy
 
 _TRACES = 1024  # Runs whose steps' ids stay in memory.
 
@@ -107,9 +109,10 @@ class History:
         return first
 
     def start(self, record: RunRecord) -> Start:
-        effect = self.first(record).effect
+        """With the grants that the user has added to the run since."""
+        effect, more = self.first(record).effect, record.info.granted
         assert isinstance(effect, Start)
-        return effect
+        return replace(effect, policy=effect.policy | Policy.from_json(dict(more))) if more else effect
 
     def task(self, record: RunRecord) -> TaskSpec | None:
         return record.info.task or self.start(record).task

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from shepherd.errors import Damaged
+from shepherd.history import diffs, prompts
 from shepherd.history.history import History
 from shepherd.models import usage
-from shepherd.store.runs import RunRecord
+from shepherd.store.runs import APPLIED, RunRecord
 from shepherd.store.store import Store
+from shepherd.store.worktree import git_state
 from shepherd.trace import summary
-from shepherd.trace.commit import Commit, state
+from shepherd.trace.commit import Commit, state, work_tree
 from shepherd.trace.objects import load_record
 
 _TASK = {"transcript": "conversation", "process": "task from its parked process", "replay": "task by replay of its body"}
@@ -148,6 +150,22 @@ def describe(history: History, record: RunRecord) -> dict[str, Any]:
     }
 
 
+def daily(history: History, record: RunRecord) -> dict[str, Any]:
+    """A run's first prompt, its Git branch, and how much of it the user's directory has."""
+    store, trace = history.store, history.trace(record)
+    files = git_state.Recorded(store.objects, state(trace.head).tree, history.start(record))
+    top, applied = git_state.main_top(files), None
+    if oid := store.root(APPLIED + record.id):
+        last = load_record(store.objects, oid)
+        given = store.commit(last["commit"])
+        is_whole = last.get("head", given.id) == given.id and not diffs.between(store, given, trace.head)
+        applied = "yes" if is_whole else "partly"
+    elif work_tree(history.first(record)) != work_tree(trace.head):
+        applied = "no"
+    about = {"prompt": prompts.first_text(history, record), "branch": top and git_state.GitState(files, top).branch}
+    return about | {"applied": applied, "live": record.info.live, "held": list(record.info.held)}
+
+
 def origin(described: dict[str, Any]) -> str:
     """Such as `fork of fix@8`."""
     source = described["from"]
@@ -167,6 +185,8 @@ def facts(history: History, record: RunRecord) -> list[tuple[str, str]]:
     enforced = about["enforced"]
     found = [
         ("from", origin(about)),
+        ("live", record.info.live and "each step is applied to your directory"),
+        ("held back", ", ".join(record.info.held)),
         ("restored", restored(record)),
         ("saved", fork and fork.at and f"{saved.partition(': ')[2]}, against a restart"),
         ("model", about["model"]),

@@ -7,6 +7,7 @@ from typing import Any
 
 from shepherd.errors import ShepherdError
 from shepherd.integrations import toolbox
+from shepherd.runtime import internal
 from shepherd.runtime.run import Run
 from shepherd.trace.changes import Change
 from shepherd.trace.commit import Commit
@@ -25,7 +26,7 @@ _INSTRUCTIONS = (
     "The user's own files do not change until the run is applied."
 )
 _SHOWN = 60_000  # Bytes of a diff.
-_LOOKS = ("read", "log", "diff")
+_LOOKS = ("read", "log", "diff", "blame")
 
 
 class _Branches:
@@ -49,6 +50,31 @@ class _Branches:
         """Show all that the current run has changed, as a unified diff."""
         return Blob(self.current().diff()).excerpt(_SHOWN) or "No changes."
 
+    def blame(self, path: str) -> str:
+        """Show each line of a file after the step that wrote it. Step 0 is the user's."""
+        return (
+            Blob("\n".join(f"{line.step} {line.text}" for line in self.current().blame(path))).excerpt(_SHOWN) or "[empty]"
+        )
+
+    def bisect(self, command: str) -> str:
+        """Find the first step after which a bash command fails. It runs in forks. Exit code 125 skips a step."""
+        return f"It first fails after: {_describe(self.current().bisect(command))}"
+
+    def sync(self, markers: bool = False) -> str:
+        """Merge what the user has changed since into the current run. `markers` writes conflicts into its files."""
+        commit, conflicts = internal.sync(self.current(), markers)
+        if commit is None:
+            return "The user has changed nothing."
+        return "\n".join([_describe(commit), *(f"Resolve the conflict in {text}" for _, text in conflicts)])
+
+    def undo(self, count: int = 1) -> str:
+        """Take back the last `count` steps that changed files. What was applied of them leaves the user's directory too."""
+        return f"Now at step {self.current().undo(count).head.step}."
+
+    def redo(self) -> str:
+        """Take the last `undo` back."""
+        return f"Now at step {self.current().redo().head.step}."
+
     def fork(self, at: int | str | None = None, name: str | None = None) -> str:
         """Continue in a new run, from after step `at` (default: the last). The current run is kept: see `switch`."""
         old = self.current()
@@ -69,9 +95,10 @@ class _Branches:
         self._runs.sort(key=lambda one: one == found)
         return f"Now in run {found.name}, at step {found.head.step}."
 
-    def apply(self) -> str:
-        """Merge the current run's changes into the user's own directory."""
-        return f"Applied: {_paths(self.current().apply()) or 'nothing'}."
+    def apply(self, paths: list[str] | None = None, dry_run: bool = False) -> str:
+        """Merge the current run's changes into the user's own directory: all of them, or those at `paths`."""
+        made = self.current().apply(paths=paths, dry_run=dry_run)
+        return f"{'Would apply' if dry_run else 'Applied'}: {_paths(made) or 'nothing'}."
 
 
 def _step(given: Any) -> Any:
@@ -104,10 +131,12 @@ def server(first: Callable[[], Run], *, allow_apply: bool = False) -> MCPServer:
                 raise ToolError(str(error).encode(errors="backslashreplace").decode()) from error
 
         name = function.__name__
-        hints = ToolAnnotations(read_only_hint=name in _LOOKS, destructive_hint=name == "apply")
+        hints = ToolAnnotations(read_only_hint=name in _LOOKS, destructive_hint=name in ("apply", "undo", "redo"))
         made.tool(annotations=hints, structured_output=False)(tool)
 
     steering: list[Callable[..., str]] = [branches.log, branches.diff, branches.fork, branches.revert, branches.switch]
-    for function in (*toolbox.functions(branches.current), *steering, *([branches.apply] if allow_apply else [])):
+    steering += [branches.blame, branches.bisect, branches.sync]
+    steering += [branches.apply, branches.undo, branches.redo] if allow_apply else []
+    for function in (*toolbox.functions(branches.current), *steering):
         offer(function)
     return made

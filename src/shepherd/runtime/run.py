@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 from shepherd.errors import Conflict, Damaged, Denied, Diverged, ShepherdError
-from shepherd.history import contact, diffs, notebook, reports
+from shepherd.history import blame, contact, diffs, notebook, prompts, reports
+from shepherd.history.blame import Line
 from shepherd.history.events import Events
 from shepherd.history.history import History
+from shepherd.history.prompts import Prompt
 from shepherd.history.trace import Trace
 from shepherd.models import Model
 from shepherd.models.usage import RunUsage
-from shepherd.runtime.control import creating
+from shepherd.runtime.control import bisecting, creating
 from shepherd.runtime.control.dispatcher import Dispatcher
 from shepherd.runtime.control.forwarding import Forward
 from shepherd.runtime.engine.driver import Driver
 from shepherd.runtime.tasks import ambient, handles, references
 from shepherd.runtime.tasks.calls import in_thread
 from shepherd.runtime.tasks.handlers import with_installed
+from shepherd.runtime.tasks.handles import Handle, Network, System
 from shepherd.runtime.tasks.references import Named, RunRef
 from shepherd.runtime.tasks.signature import Signature
 from shepherd.runtime.tasks.task import Task, describe, loaded
@@ -28,13 +31,14 @@ from shepherd.runtime.verbs import results
 from shepherd.runtime.verbs.declaration import Tool, require_writable, verb
 from shepherd.runtime.verbs.results import Restored
 from shepherd.sandbox.checkpoint import processes as background
-from shepherd.store.runs import RunInfo, RunRecord
-from shepherd.store.worktree import applying
+from shepherd.store.runs import InfoChange, RunInfo, RunRecord
+from shepherd.store.worktree import applying, syncing
 from shepherd.trace.changes import Change
 from shepherd.trace.commit import Commit, state
-from shepherd.trace.effects import Effect, Merge, WriteFile
+from shepherd.trace.effects import Effect, Merge, Shell, WriteFile
 from shepherd.trace.outcomes import Failed, ShellResult
 
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _SAY = Tool("Add a note to a run's conversation. A run that is not running reads it once you resume it.", {"text": str})
 _FORK = Tool("Make a new, paused run that shares the steps up to `step`, or all of them.", {"step": int | None})
 _REVERT = Tool("Take a run's files and conversation back to just after `step`. It is then paused.", {"step": int})
@@ -243,18 +247,112 @@ class Run(RunRef):
         if self._writable is not None:
             raise Denied(f"A task cannot {name} a run.", "Return the run, or take its changes with repo.merge(run).")
 
-    def apply(self, all: bool = False, *, force: bool = False) -> list[Change]:
+    def apply(
+        self,
+        all: bool | Paths | None = False,
+        *,
+        paths: Paths | None = None,
+        markers: bool = False,
+        commits: bool = False,
+        dry_run: bool = False,
+        force: bool = False,
+    ) -> list[Change]:
         """Merge this run's changes into the user's directory: all of them, or none and `Conflict`.
 
+        `paths`, which may also come first, takes only those. With `markers`, conflicts are written into the files.
+        `commits` puts the run's Git commits on the user's branch. A `dry_run` only gives what would be written.
         What Git commands such as `stash` and `checkout` did to the run's files is left out, unless `force`.
         """
+        everything, chosen = (bool(all), paths) if isinstance(all, int | None) else (False, all)
+        return self._apply(applying.Options(everything, force, _paths(chosen), markers, commits, dry_run)).changes
+
+    def _apply(self, options: applying.Options, head: str | None = None) -> applying.Applied:
         self._require_user("apply")
-        return applying.apply(self._history.store, self._history.root, self._record, self._trace, all, force)
+        history, record = self._history, self._record
+        if head not in (None, record.head):
+            raise ShepherdError(f"The run {record.name} has moved on, so nothing was applied.", "Read its changes again.")
+        return applying.apply(history.store, history.root, record, history.trace(record), options)
+
+    def sync(self, markers: bool = False) -> Commit | None:
+        """Merge what the user has changed and committed into this run, as a step, and tell its agent.
+
+        Gives `None` if there is nothing new. A conflict raises `Conflict`, or with `markers` is written into the run.
+        """
+        return self._sync(markers)[0]
+
+    def _sync(self, markers: bool) -> tuple[Commit | None, list[list[Any]]]:
+        self._require_user("sync")
+        try:
+            return self._dispatcher.call(self.id, Driver.sync, bool(markers))
+        except Conflict as error:
+            if not error.conflicts:  # It came from another process, without them.
+                with self._history.store.batch() as keep:
+                    syncing.prepare(
+                        self._history.store, keep, self._history.root, self.id, self._trace, markers=False, hold=False
+                    )
+            raise
 
     def unapply(self) -> list[Change]:
         """Take the last `apply` back, and keep what the user has changed since."""
         self._require_user("unapply")
         return applying.unapply(self._history.store, self._history.root, self.id)
+
+    # Prompts
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        """What the user asked, in order, each with the steps that came of it."""
+        return prompts.of(self._history.store, self._trace)
+
+    def undo(self, count: int = 1, files_only: bool = False) -> Run:
+        """Take back the last prompts: files, processes and conversation, and what was applied of them."""
+        self._undo(count, files_only)
+        return self
+
+    def _undo(self, count: int, files_only: bool) -> dict[str, Any]:
+        self._require_user("undo")
+        if type(count) is not int or count < 1:
+            raise ShepherdError(f"{count!r} is not a number of prompts.", "Give a whole number above 0.")
+        trace = self._trace
+        done = self._dispatcher.call(self.id, Driver.undo, count, bool(files_only))
+        if self._history.start(self._record).policy.hosts and not files_only:
+            contact.warn(trace, self.head)
+        return done
+
+    def redo(self) -> Run:
+        """Take the last `undo` back."""
+        self._redo()
+        return self
+
+    def _redo(self) -> dict[str, Any]:
+        self._require_user("redo")
+        return self._dispatcher.call(self.id, Driver.redo)
+
+    def blame(self, path: str | os.PathLike[str]) -> list[Line]:
+        """Each line of a file, with the step and the prompt that wrote it."""
+        return blame.of(self._history.store, self._trace, *_paths([path]) or ())
+
+    def bisect(self, check: str | Callable[[Run], object]) -> Commit:
+        """The first step after which `check` fails: a command, or a function of a fork. Exit code 125 skips a step."""
+        require_writable(self, "bisect")
+        if not (callable(check) or (isinstance(check, str) and check.strip())):
+            raise ShepherdError(f"{check!r} is not a check.", "Give a command, or a function that takes a run.")
+
+        def passes(commit: Commit) -> bool | None:
+            with self._throwaway(commit) as fork:
+                return bisecting.verdict(
+                    fork._step(Shell(check, cwd=".")).outcome if isinstance(check, str) else check(fork)
+                )
+
+        return bisecting.first_failure(self._trace, passes)
+
+    @contextmanager
+    def _throwaway(self, commit: Commit) -> Iterator[Run]:
+        fork = Run(self._dispatcher, creating.branch(self._dispatcher.session, self._record, commit, None, "fork"))
+        try:
+            yield fork
+        finally:
+            fork._drop()
 
     # Background processes
 
@@ -348,7 +446,11 @@ class Run(RunRef):
         self._history.record(self.id)
         self.close()
         with suppress(Damaged):  # Discarding is how a damaged run is got rid of.
-            applying.warn_of_lost_commits(self._history.store, self._history.first(self._record), self.head)
+            applying.warn_of_lost_commits(self._history.store, self._trace)
+        self._drop()
+
+    def _drop(self) -> None:
+        self.close()
         self._history.store.remove_run(self.id)
         self._history.remember(self.id, None)
         self._dispatcher.session.bindings.pop(self.id, None)
@@ -378,13 +480,30 @@ class Run(RunRef):
         self._dispatcher.call(self.id, Driver.revert, self._target(to))
         return self
 
-    @verb("steer", results.NEW_RUN, tool=_FORK)
-    def fork(self, at: int | Commit | str | None = None, name: str | None = None) -> Run:
-        """A new run that shares the steps up to `at`. It is born paused, or open if there is no task."""
+    def fork(self, at: int | Commit | str | None = None, name: str | None = None, *, grant: Sequence[Handle] = ()) -> Run:
+        """A new run that shares the steps up to `at`. It is born paused, or open if there is no task.
+
+        The user may `grant` it more: `ws.network(...)` and `ws.system()`.
+        """
+        if not grant:
+            return self._fork(at, name)
+        if self._writable is not None or ambient.link:
+            raise Denied("A task cannot give a fork more grants.", "Ask the user for them.")
+        if not isinstance(grant, list | tuple) or not all(isinstance(one, Network | System) for one in grant):
+            raise ShepherdError(f"{grant!r} cannot be granted to a fork.", "Give a list of ws.network(...) and ws.system().")
         source = self._record
-        return Run(
-            self._dispatcher, creating.branch(self._dispatcher.session, source, self._target(at, source), name, "fork")
-        )
+        more: dict[str, Any] = (self._history.start(source).policy | handles.policy_of(grant)).to_json() | {"paths": {}}
+        return self._branch(source, at, name, lambda info: info._replace(granted=more))
+
+    @verb("steer", results.NEW_RUN, tool=_FORK)
+    def _fork(self, at: int | Commit | str | None = None, name: str | None = None) -> Run:
+        return self._branch(self._record, at, name)
+
+    def _branch(
+        self, source: RunRecord, at: int | Commit | str | None, name: str | None, change: InfoChange | None = None
+    ) -> Run:
+        session = self._dispatcher.session
+        return Run(self._dispatcher, creating.branch(session, source, self._target(at, source), name, "fork", change))
 
     @verb("steer", results.NEW_RUN)
     def replay(self, task: Task[..., Any] | None = None, name: str | None = None, *, unguarded: bool = False) -> Run:
@@ -437,6 +556,15 @@ class Run(RunRef):
 
 def in_body(run: str, name: str, writable: bool, signature: Signature | None = None) -> Run:
     return Run(None, run, signature)._granted(writable, name)
+
+
+def _paths(given: object) -> list[str] | None:
+    if given is None:
+        return None
+    found: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(one, str | os.PathLike) for one in found):
+        raise ShepherdError(f"{given!r} is not a path, or a list of paths.", "Give paths relative to the workspace root.")
+    return [os.fspath(one) for one in found]
 
 
 def _unless_failed(commit: Commit) -> Commit:

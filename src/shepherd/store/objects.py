@@ -23,6 +23,7 @@ from shepherd.store.locks import Lock
 GC_LOCK = "gc.lock"
 INLINE = 64 << 10
 _HELD_BYTES, _HELD_OBJECTS = 24 << 20, 20_000
+_LENT = 1024
 _Row = tuple[int, bytes | None, bytes | None]  # size, data, chunks
 
 
@@ -31,6 +32,11 @@ class Objects:
 
     def __init__(self, db: Database, directory: Followed) -> None:
         self.db, self._directory = db, directory
+        self._lent: dict[str, bytes] = {}
+
+    def lend(self, derived: dict[str, bytes]) -> None:
+        """Let the next few diffs be read, although one side of them is a merge that was never stored."""
+        self._lent = (self._lent if len(self._lent) < _LENT else {}) | derived
 
     @property
     def directory(self) -> Path:
@@ -53,6 +59,8 @@ class Objects:
 
     def stream(self, oid: str) -> Iterator[bytes]:
         row = self.row(oid)
+        if row is None and (lent := self._lent.get(oid)) is not None:
+            row = len(lent), lent, None
         if row is None:
             raise Damaged(f"object {oid} is missing")
         size, data, parts = row

@@ -59,6 +59,18 @@ class Import(NamedTuple):
     asks: list[str]
 
 
+class Undone(NamedTuple):
+    """An undo that `redo` can take back: the heads before and after it, and the record of what it did to the user's files.
+
+    `kept` is how many prompts it left, if it took back only files.
+    """
+
+    before: str
+    after: str
+    applied: str | None
+    kept: int | None
+
+
 class RunInfo(NamedTuple):
     """A run's metadata. docs/format.md describes each field."""
 
@@ -77,6 +89,11 @@ class RunInfo(NamedTuple):
     maker: tuple[str, ...] = ()
     depth: int = 0
     imported: Import | None = None
+    live: bool = False
+    held: tuple[str, ...] = ()
+    undone: tuple[Undone, ...] = ()
+    granted: Mapping[str, Any] = {}
+    direct: bool = False
     unknown: Mapping[str, Any] = {}  # Keys that a later release wrote, which are kept.
 
     def without_end(self) -> RunInfo:
@@ -114,7 +131,8 @@ _READERS = {
     "restored": _reader(Restoration),
     "imported": _reader(Import),
     "error": lambda data: Failed(*data),
-    **dict.fromkeys(("models", "handlers", "dropped", "maker"), tuple),
+    "undone": lambda rows: tuple(Undone(*row) for row in rows),
+    **dict.fromkeys(("models", "handlers", "dropped", "maker", "held"), tuple),
 }
 
 

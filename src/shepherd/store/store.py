@@ -194,6 +194,11 @@ class Store:
         """The heads that reverts of a run left behind, oldest first."""
         return [head for (head,) in self.db.query("SELECT head FROM shelved WHERE run=? ORDER BY time", rid)]
 
+    def active_at(self, record: RunRecord) -> float:
+        """When a run was last made, took a step or went back."""
+        [(reverted,)] = self.db.query("SELECT max(time) FROM shelved WHERE run=?", record.id)
+        return max(record.info.created or 0.0, self.commit(record.head).time, float(reverted or 0))
+
     def remove_run(self, rid: str) -> None:
         with self.db.transaction():
             self.db.query("DELETE FROM runs WHERE id=?", rid)

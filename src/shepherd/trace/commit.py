@@ -166,11 +166,12 @@ def write_commit(
     time: float,
     duration: float = 0.0,
     issued: Effect | None = None,
+    keeps: Sequence[str] = (),
 ) -> tuple[str, dict[str, Any]]:
-    """Put a commit in `sink`, and give its id and data."""
+    """Put a commit in `sink`, and give its id and data. It `keeps` other records from `gc`."""
     links = Links(
         blobs=filter(None, [after.shell]),
-        records=filter(None, [parent.id if parent else None, after.processes]),
+        records=filter(None, [parent.id if parent else None, after.processes, *keeps]),
         trees=filter(None, [after.tree, by.before]),
     )
     record = {

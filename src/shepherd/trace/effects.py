@@ -8,6 +8,9 @@ from shepherd.trace.grants import Policy
 from shepherd.trace.messages import Conversation, Message, Tool
 from shepherd.trace.objects import canonical
 
+USERS_CHANGES, EARLIER_FILES = "your changes", "the files of another step"  # See `Merge`.
+NOTICE = "Note from Shepherd: "  # Begins a `Say` that is not the user's.
+
 
 @dataclass(frozen=True)
 class Effect:
@@ -139,7 +142,10 @@ class Say(Effect):
 
 @dataclass(frozen=True)
 class Merge(Effect):
-    """The changes of the run `other`, as of its commit `commit`, merged into this one."""
+    """The changes of the run `other`, as of its commit `commit`, merged into this one.
+
+    For a sync, and for an undo of files alone, `other` is a phrase, which no run can have as its name.
+    """
 
     kind = "merge"
     other: str

@@ -102,6 +102,10 @@ class Policy:
         paths = {path: all(pair) for path, pair in both.items() if None not in pair}
         return Policy.of(paths, common_hosts(self.hosts, other.hosts), self.system and other.system)
 
+    def __or__(self, other: Policy) -> Policy:
+        """With the hosts and the system of `other` too. Paths stay as they are."""
+        return Policy(self.paths, tuple(sorted({*self.hosts, *other.hosts})), self.system or other.system)
+
     def to_json(self) -> dict[str, Any]:
         return {"paths": dict(self.paths), "hosts": list(self.hosts), "system": self.system}
 

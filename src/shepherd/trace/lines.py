@@ -7,7 +7,7 @@ which turns clean merges into conflicts.
 import io
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 MAX_TEXT = 64 << 20  # A larger file is taken whole, like a binary one.
@@ -148,8 +148,13 @@ def _slide(lines: Lines, changed: bytearray, other: bytearray) -> None:
             start, end, kept = start - 1, end - 1, kept - 1
 
 
-def merge(base: Lines, ours: Lines, theirs: Lines) -> tuple[list[bytes], list[tuple[int, int]]]:
-    """The merged lines, and the first and last line in `ours` of each conflict. Changes that touch conflict."""
+def merge(
+    base: Lines, ours: Lines, theirs: Lines, resolve: Callable[[Lines, Lines], Lines] = lambda mine, other: mine
+) -> tuple[list[bytes], list[tuple[int, int]]]:
+    """The merged lines, and the first and last line in `ours` of each conflict. Changes that touch conflict.
+
+    `resolve` is given both versions of each conflict, and says what takes its place.
+    """
     sides = (ours, theirs)
     todo = sorted(((hunk, side) for side in (0, 1) for hunk in hunks(base, sides[side])), reverse=True)
     merged: list[bytes] = []
@@ -165,6 +170,7 @@ def merge(base: Lines, ours: Lines, theirs: Lines) -> tuple[list[bytes], list[tu
         if len(touched) == 2 and mine != other:
             first = min(starts[0] + 1, max(len(ours), 1))
             conflicts.append((first, max(first, starts[0] + len(mine))))
+            mine = resolve(mine, other)
         merged += base[done:start]
         merged += mine if 0 in touched else other
         done = end

@@ -138,7 +138,10 @@ def sections(commit: Commit, limit: int) -> list[tuple[str, str]]:
     effect, outcome = commit.effect, commit.outcome
     found: list[tuple[str, str]] = []
     if isinstance(effect, Start) and effect.task:
-        found += [("instruction", effect.task.get("instruction", "")), ("arguments", _plain(effect.task["arguments"]))]
+        found += [
+            ("instruction", effect.task.get("instruction", "")),
+            ("arguments", plain_arguments(effect.task["arguments"])),
+        ]
     elif isinstance(effect, Shell | Say):
         found.append(("command", effect.command) if isinstance(effect, Shell) else ("note", effect.text))
     elif isinstance(effect, EditFile) and isinstance(outcome, Failed):
@@ -148,7 +151,7 @@ def sections(commit: Commit, limit: int) -> list[tuple[str, str]]:
     elif isinstance(effect, ModelCall) and effect.purpose == "ask" and effect.messages:
         found.append(("prompt", effect.messages[-1].text))
     elif arguments := getattr(effect, "arguments", None):
-        found.append(("arguments", _plain(arguments)))
+        found.append(("arguments", plain_arguments(arguments)))
     if isinstance(outcome, ShellResult):
         found += [(name, raw(outcome, name).excerpt(limit)) for name in ("stdout", "stderr")]
     elif isinstance(outcome, Content):
@@ -166,7 +169,7 @@ def text_of(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
 
 
-def _plain(arguments: dict[str, Any]) -> str:
+def plain_arguments(arguments: dict[str, Any]) -> str:
     """All but the handles, which `facts` has as grants."""
     return "\n".join(
         f"{name}: {text_of(value)}"
@@ -177,6 +180,6 @@ def _plain(arguments: dict[str, Any]) -> str:
 
 def _arguments(call: ToolCall) -> str:
     try:
-        return _plain(dict(json.loads(call.arguments))) or "{}"
+        return plain_arguments(dict(json.loads(call.arguments))) or "{}"
     except (ValueError, TypeError, RecursionError):
         return call.arguments

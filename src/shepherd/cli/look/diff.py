@@ -9,6 +9,7 @@ from shepherd.history import diffs
 from shepherd.history.trace import Trace
 from shepherd.store.store import Store
 from shepherd.trace.changes import Change
+from shepherd.trace.grants import within
 from shepherd.trace.patch import line_counts
 
 _BAR = 40
@@ -19,6 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("to", metavar="REF", nargs="?", help="compare the first with this one")
     parser.add_argument("--stat", action="store_true", help="only name the files, and count their lines")
     parser.add_argument("--all", action="store_true", help="Git-ignored files too")
+    parser.usage = "%(prog)s [options] [REF [REF]] [-- PATH...]"
+    parser.set_defaults(paths=[])
 
 
 def run(args: Namespace) -> None:
@@ -27,7 +30,9 @@ def run(args: Namespace) -> None:
     store = history.store
     old, new = (first, history.commit(args.to)) if args.to else (Trace(store, first)[0], first)
     found = diffs.between(store, old, new, args.all)
-    ignored = 0 if args.all else diffs.left_out(store, old, new)
+    if paths := common.paths(history.root, args.paths):
+        found = [one for one in found if any(within(one.path, path) for path in paths)]
+    ignored = 0 if args.all or (paths and found) else diffs.left_out(store, old, new)
     if args.json:
         data = {"from": old.id, "to": new.id, "changes": render.changes_json(found), "ignored": ignored}
         output.print_json(data | ({} if args.stat else {"diff": "".join(diffs.patch(store, found))}))

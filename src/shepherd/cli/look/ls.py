@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     history = common.history(args)
-    runs = [reports.describe(history, record) for record in history.records()]
+    runs = [reports.describe(history, record) | reports.daily(history, record) for record in history.records()]
     if not runs and not args.json:
         output.note(f"There are no runs in {output.clean(history.root)} yet.")
         found = repository.around(history.root)
@@ -28,12 +28,17 @@ def run(args: Namespace) -> None:
             render.status(one["status"]),
             str(one["step"]),
             _age(one["created"]),
+            output.line(one["branch"] or "", 24),
+            f"{len(one['held'])} held back" if one["held"] else "live" if one["live"] else one["applied"] or "",
             output.line(reports.origin(one)),
             output.line(one["model"] or ""),
+            output.line(one["prompt"] or "", 48),
         ]
         for one in runs
     ]
-    output.result(args, runs, output.table(rows, ["RUN", "STATUS", "STEPS", "MADE", "FROM", "MODEL"]))
+    output.result(
+        args, runs, output.table(rows, ["RUN", "STATUS", "STEPS", "MADE", "BRANCH", "APPLIED", "FROM", "MODEL", "PROMPT"])
+    )
 
 
 def _age(moment: float) -> str:

@@ -10,6 +10,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--name", help="the fork's name")
     parser.add_argument("--say", metavar="TEXT", help="a note for the agent, before it continues")
     parser.add_argument("--paused", action="store_true", help="only make the fork")
+    common.grant_options(parser, more=True)
     drive.options(parser)
 
 
@@ -20,9 +21,9 @@ def run(args: Namespace) -> int | None:
         raise common.UsageError(
             "--model, --approve and --unguarded are for a fork that continues.", "Give them to `resume`."
         )
-    source, commit = running.locate(running.workspace(args), args.ref)
+    source, commit = running.locate(ws := running.workspace(args), args.ref)
     drive.check_options(source, args)
-    fork = source.fork(commit, args.name)
+    fork = source.fork(commit, args.name, grant=running.beyond_files(ws, args))
     output.note(f"Forked {source.name} after step {commit.step}, as {fork.name}.")
     if args.say:
         fork.say(args.say)

@@ -13,6 +13,8 @@ from shepherd.cli import common, drive, output, running
 from shepherd.cli.common import UsageError
 from shepherd.errors import Invalid, ShepherdError
 from shepherd.models.settings import Settings
+from shepherd.runtime import internal
+from shepherd.runtime.run import Run
 from shepherd.runtime.tasks import values
 from shepherd.runtime.tasks.handles import GitRepo, Network, System
 from shepherd.runtime.tasks.task import Task, from_file, has_body, signature_of
@@ -29,6 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--setting", action="append", default=[], metavar="K=V", help="for the model: temperature=0")
     parser.add_argument("--name", help="the run's name")
     parser.add_argument("--approve", action="store_true", help="show the diff of each write, and ask before it lands")
+    common.live_option(parser)
     budgets = parser.add_argument_group("budgets (by default: none)")
     budgets.add_argument("--max-steps", type=common.positive(int), metavar="N")
     budgets.add_argument("--max-tokens", type=common.positive(int), metavar="N")
@@ -57,7 +60,14 @@ def run(args: Namespace) -> int:
     elif not has_body(task):
         hint = "Give --model anthropic:NAME, openai:NAME or openai-chat:NAME, or set SHEPHERD_MODEL."
         raise UsageError("No model was given.", f"{hint} `shepherd demo` needs none.")
-    return drive.foreground(args, lambda: ws.start(task.options(**options), **arguments), -1, asks=args.approve)
+
+    def begin() -> Run:
+        if not args.live:
+            return ws.start(task.options(**options), **arguments)
+        internal.make_live(made := ws.prepare(task.options(**options), **arguments))
+        return made.resume()
+
+    return drive.foreground(args, begin, -1, asks=args.approve)
 
 
 def _from_prompt(ws: Workspace, args: Namespace) -> _Call:

@@ -1,10 +1,10 @@
 """`shepherd exec`."""
 
-import shlex
 import sys
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import common, output, running
+from shepherd.runtime import internal
 from shepherd.trace import export
 from shepherd.trace.outcomes import ShellResult, raw
 
@@ -13,7 +13,7 @@ _TIMED_OUT = 124  # As timeout(1) has it.
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] RUN -- COMMAND..."
-    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("run", metavar="RUN", help="with RUN@8, a fork of that step, which is then thrown away")
     parser.add_argument(
         "command", metavar="COMMAND", nargs="*", default=[], help="one word is a line of bash; more are quoted"
     )
@@ -22,10 +22,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    if not (words := args.command):
-        raise common.UsageError("No command was given.", f"Write: shepherd exec {args.run} -- COMMAND")
-    found = running.workspace(args).get(args.run)
-    command = words[0] if len(words) == 1 else shlex.join(words)
+    command, ws = common.command_line(args.command, "exec", args.run), running.workspace(args)
+    found, commit = running.locate(ws, args.run)
+    if args.run not in (found.name, found.id):
+        found = args.cleanup.enter_context(internal.throwaway(found, commit))
     output.status(f"$ {command}")
     result = found.sh(command, args.timeout)
     if args.json:

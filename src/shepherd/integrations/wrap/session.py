@@ -69,7 +69,7 @@ class Session:
         self._notes = Notes(self._recorder.trace)
         self._open: list[_Open] = []
         self._asking: set[str] = set()
-        self._answered = 0.0
+        self._answered, self.is_rewound = 0.0, False
         self._going, self._left = threading.Event(), threading.Event()
         self._error: ShepherdError | None = None
 
@@ -187,6 +187,12 @@ class Session:
 
     def hold(self, held: bool) -> None:
         self._going.clear() if held else self._going.set()
+
+    def settle(self) -> None:
+        self._commit()
+
+    def rewound(self) -> None:
+        self.is_rewound = True
 
     def leave(self) -> None:
         recorder, ended = self._recorder, self._console.exit_code

@@ -67,11 +67,12 @@ def branch(
     info = RunInfo(
         old.start, task=old.task, model=old.model, models=old.models, handlers=old.handlers, imported=old.imported
     )
+    info = info._replace(granted=old.granted, direct=old.direct)
     info = change(info) if change else info
     info = info._replace(
         handlers=tuple(dict.fromkeys([*info.handlers, *(one.name for one in handlers if one.required)])),
         source=Source(source.id, commit.id, how),
-        enforced=session.backend.enforcement(start),
+        enforced=session.backend.enforcement(history.start(source._replace(info=info))),
     )
     stem = f"{source.name.partition('-fork')[0]}-{how}"
     history.store.add_run(run, name, stem, commit.id, "paused" if start.task else "open", info)

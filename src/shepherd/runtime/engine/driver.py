@@ -11,7 +11,9 @@ from typing import Any, Protocol, TypeVar
 
 from shepherd.errors import Exhausted, ShepherdError
 from shepherd.history import events
+from shepherd.runtime.engine import undoing
 from shepherd.runtime.engine.binding import Binding
+from shepherd.runtime.engine.directory import Directory
 from shepherd.runtime.engine.execution import Execution, stepping
 from shepherd.runtime.engine.frame import Frame, Halted
 from shepherd.runtime.engine.session import Session
@@ -24,9 +26,10 @@ from shepherd.sandbox.checkpoint import processes
 from shepherd.store.locks import Lock
 from shepherd.store.runs import InfoChange, Restoration, RunInfo, RunRecord, Status, TaskSpec
 from shepherd.trace.commit import Commit, Origin, is_turn, state
-from shepherd.trace.effects import Effect, Say, TaskCall
+from shepherd.trace.effects import EARLIER_FILES, NOTICE, Effect, Merge, Say, TaskCall
 from shepherd.trace.grants import Policy
 from shepherd.trace.outcomes import Failed, Outcome, Returned
+from shepherd.trace.patch import listed
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 RunTask = Callable[[Frame], Returned | Failed]
@@ -51,8 +54,14 @@ class ExternalAgent(Protocol):
     def hold(self, held: bool) -> None:
         """Keep its next model call waiting, or let it go."""
 
+    def settle(self) -> None:
+        """Commit what it has done. The caller has the turn."""
+
     def leave(self) -> None:
         """Commit what it has done, and let go of it. The caller has the turn."""
+
+    def rewound(self) -> None:
+        """It was let go for an undo or a redo, and is to come back at the new head."""
 
 
 class Driver:
@@ -65,7 +74,8 @@ class Driver:
         if asks := record.info.imported and record.info.imported.asks:
             cause = f"The run {record.name} was imported, and continuing from it takes {' and '.join(asks)}."
             raise ShepherdError(cause, "Read it with `shepherd log`. If you trust it, import it again with --trust.")
-        self.recorder = Recorder(self._store, session.backend, run, self._history.trace(record), self._history.first(record))
+        trace, first, start = self._history.trace(record), self._history.first(record), self._history.start(record)
+        self.recorder = Recorder(self._store, session.backend, run, trace, first, start)
         self.recorder.handlers, session.has_driven = session.binding(run).handlers, True
         self.recorder.listeners.append(self._committed)
         self.policy: Policy = self.recorder.start.policy
@@ -74,6 +84,7 @@ class Driver:
         self._retired = self._cut_short = False
         self._restored = record.info.restored
         self.notes = Notes(self.recorder, self)
+        self.directory = Directory(self._history, self.recorder, self.step, self._tell)
         # Held to end, pause or unpause `execution`, and to act on which of those it is. The turn is taken first.
         self._steering = threading.RLock()
         if record.status == "running":
@@ -137,6 +148,10 @@ class Driver:
 
     @request
     def say(self, text: str) -> Commit | None:
+        if self.directory.live:
+            with self._turn():
+                self._settle()
+                self.directory.before_prompt()
         if agent := self._agent:
             agent.say(text)
             return None
@@ -151,6 +166,60 @@ class Driver:
             if record.status == "finished" and task and not task["body"] and not isinstance(commit.outcome, Failed):
                 self._set("paused", RunInfo.without_end)
             return commit
+
+    def _tell(self, text: str) -> None:
+        """A note of our own, which is no prompt. The caller has the turn."""
+        if agent := self._agent:
+            agent.say(text)
+        elif (self.recorder.start.task or self.recorder.start.agent) and not self._queued(Say(text)):
+            self.notes.add(Say(text))
+            self.notes.land()
+
+    # The user's directory
+
+    def _settle(self) -> None:
+        if agent := self._agent:
+            agent.settle()
+
+    @request
+    def sync(self, markers: bool) -> tuple[Commit | None, list[list[Any]]]:
+        """The step, and the path and the description of each conflict that was marked."""
+        with self._turn():
+            self._settle()
+            commit, clashes = self.directory.sync(markers=markers)
+            return commit, [[clash.path, str(clash)] for clash in clashes]
+
+    @request
+    def undo(self, count: int, files_only: bool) -> dict[str, Any]:
+        with self._rewinding() as moves:
+            return undoing.undo(self._history, self.run, moves, count, files_only)
+
+    @request
+    def redo(self) -> dict[str, Any]:
+        with self._rewinding() as moves:
+            return undoing.redo(self._history, self.run, moves)
+
+    @contextmanager
+    def _rewinding(self) -> Iterator[undoing.Moves]:
+        """A task is halted. An external agent is let go only once nothing can be refused any more."""
+
+        def revert(to: Commit) -> None:
+            agent = self._agent
+            self.revert(to)
+            if agent:
+                agent.rewound()
+
+        def take_files(of: Commit) -> Commit:
+            commit = self.step(Merge(EARLIER_FILES, of.id))
+            if isinstance(commit.outcome, Failed):
+                raise commit.outcome.exception()
+            if paths := [change.path for change in commit.changes]:
+                self._tell(f"{NOTICE}The user has put {listed(paths, 50)} back to another version. Read before you edit.")
+            return commit
+
+        with self._turn() if self._agent else self._halted():
+            self._settle()
+            yield undoing.Moves(revert, take_files)
 
     # Background processes
 
@@ -251,6 +320,8 @@ class Driver:
         execution = Execution(self._session, self.recorder, playback, self.notes, self._run_task)
         arguments = binding.arguments or {}
         policy = policy_of(arguments.values()) & self.policy if binding.task else self.policy
+        if granted := self._record().info.granted:
+            policy |= Policy.from_json(dict(granted))
         frame = Frame(execution, "", spec, binding.task, arguments, policy, binding.model)
         for key, (name, effect) in events.intents(self._store, self.run).items():
             if isinstance(effect, Say):
@@ -390,6 +461,8 @@ class Driver:
             except BaseException:
                 recorder.reset()
                 raise
+            if self.directory.live:
+                self.directory.follow()
 
     @request
     def close(self, status: Status = "stopped", now: bool = False) -> None:

@@ -50,10 +50,8 @@ class Recorder:
     Calls of models, functions and tasks continue side by side, and take the turn only to commit.
     """
 
-    def __init__(self, store: Store, backend: Backend, run: str, trace: Trace, first: Commit) -> None:
-        self.store, self.run, self.trace = store, run, trace
-        assert isinstance(first.effect, Start)
-        self.start = first.effect
+    def __init__(self, store: Store, backend: Backend, run: str, trace: Trace, first: Commit, start: Start) -> None:
+        self.store, self.run, self.trace, self.start = store, run, trace, start
         self.turn = threading.RLock()
         self.batch = store.batch()
         self.sandbox = backend.sandbox(self.start, state(first).tree, state(trace.head), store.anchor(trace.head.id))

@@ -3,43 +3,52 @@
 import logging
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shepherd.errors import ShepherdError
-from shepherd.store.files.merge import Clash, merge, refusal, same
-from shepherd.store.objects import Batch
+from shepherd.store.files.merge import Clash, Resolution, describe, merge, refusal, same
 from shepherd.store.runs import APPLIED, RunRecord
 from shepherd.store.store import Store
-from shepherd.store.worktree import git_notices, hazards, swap
-from shepherd.store.worktree.git_edits import EditFinder, Edits, recorded
-from shepherd.store.worktree.merge_base import common_tree, sparing_git
-from shepherd.store.worktree.selection import GIT, Selection
+from shepherd.store.worktree import git_commits, git_notices, hazards, swap, syncs
+from shepherd.store.worktree.git_edits import recorded
+from shepherd.store.worktree.handover import Handover, git_place, paths_of, taking
+from shepherd.store.worktree.selection import GIT
 from shepherd.trace import tree
-from shepherd.trace.changes import Change, changes
-from shepherd.trace.commit import Commit, work_tree
-from shepherd.trace.objects import Links, Sink, encode_record, load_record
+from shepherd.trace.changes import Change, changes, same_content
+from shepherd.trace.commit import Commit
+from shepherd.trace.grants import relative, within
+from shepherd.trace.objects import Sink, load_record
 from shepherd.trace.patch import listed
 from shepherd.trace.tree import Entry
 
-_APPLY, _UNAPPLY = ("in your directory", "in the run"), ("in your directory", "by taking the apply back")
+_UNAPPLY = "in your directory", "by taking the apply back"
 _FORCE = "To take the run's files as they are, pass force=True; `unapply` takes that back."
+_CONFLICT = "The run conflicts with your files"
+_HINT = "`<` is yours and `>` the run's. markers=True writes both into your files, and `sync --markers` into the run's."
+
+
+class Options(NamedTuple):
+    all: bool = False
+    force: bool = False
+    paths: Sequence[str] | None = None
+    markers: bool = False
+    commits: bool = False
+    dry_run: bool = False
+
+
+class Applied(NamedTuple):
+    """What was written, or would be; the conflicts that were marked or held back; the subjects of Git commits."""
+
+    changes: list[Change]
+    conflicts: list[Clash]
+    commits: Sequence[str] = ()
 
 
 def _warn(notices: Iterable[str]) -> None:
     for notice in notices:
         logging.getLogger("shepherd").warning("%s", notice)
-
-
-def _handed_over(store: Store, batch: Batch, run: str, trace: Sequence[Commit], selection: Selection) -> str:
-    """The run's tree as far as the user has it already, by an apply of its own or of a run that shares steps with it."""
-    first = trace[0]
-    if own := store.root(APPLIED + run):
-        return str(load_record(batch, own)["theirs"])
-    records = [load_record(batch, oid) for name, _, oid in store.roots() if name.startswith(APPLIED)]
-    heads = [record["commit"] for record in records if record["start"] == first.id]
-    shared = common_tree(store, batch, heads, trace[-1], first) if heads else work_tree(first)
-    return selection.between(work_tree(first), shared)
 
 
 def _still_there(sink: Sink, base: str, given: str, ours: str) -> str:
@@ -54,65 +63,80 @@ def _still_there(sink: Sink, base: str, given: str, ours: str) -> str:
     return tree.update(sink, given, edits)
 
 
-def _work(store: Store, batch: Batch, root: Path, trace: Sequence[Commit], force: bool) -> Edits:
-    """The run's files as the user should get them, ignored ones included."""
-    first, last = recorded(batch, trace[0], trace[0]), recorded(batch, trace[0], trace[-1])
-    start, edits = work_tree(trace[0]), Edits(work_tree(trace[-1]), [], [])
-    if not force:
-        git_notices.require_finished(first, last)
-        edits = EditFinder(store, batch, root, trace).at(len(trace) - 1)
-    files, pointers = hazards.without_pointers(batch, start, edits.tree)
-    return Edits(hazards.with_own_repositories(batch, first, last, start, files), edits.spared, edits.clashes + pointers)
+def _chosen(sink: Sink, paths: Sequence[str], trees: Sequence[str]) -> list[str]:
+    found = list(map(relative, paths))
+    if unknown := [path for path in found if not any(tree.lookup(sink, one, path) for one in trees)]:
+        raise ShepherdError(
+            f"The run has no {listed(unknown)}, or it is ignored.", "Paths are relative to the workspace root."
+        )
+    return found
 
 
-def apply(store: Store, root: Path, run: RunRecord, trace: Sequence[Commit], all: bool, force: bool) -> list[Change]:
-    with swap.locked(store, root) as batch:
-        first, work = trace[0], _work(store, batch, root, trace, force)
-        selection, start = Selection(batch, first, all, root), work_tree(first)
+def _among(clashes: list[Clash], paths: Sequence[str] | None) -> list[Clash]:
+    return [one for one in clashes if paths is None or any(within(one.path, path) for path in paths)]
 
-        def since(base: str) -> str:
-            return hazards.with_moved_files(batch, trace, base, selection.between(base, work.tree), work.tree)
 
-        theirs = since(start)
-        unsafe = work.clashes + ([] if force else hazards.half_databases(batch, start, theirs, work.tree))
-        if unsafe:
+def apply(store: Store, root: Path, run: RunRecord, trace: Sequence[Commit], options: Options) -> Applied:
+    if options.commits and options.paths is not None:
+        raise ShepherdError("Commits are applied whole.", "Give either paths, or commits=True.")
+    resolution: Resolution = "markers" if options.markers else "keep"
+    with swap.locked(store, root) as batch, ExitStack() as stack:
+        both = Handover(store, batch, root, run.id, trace, options.all)
+        work, start = both.work(both.steps, options.force), both.start
+        files, behind = both.caught_up(work.tree, both.steps, resolution)
+        theirs = both.since(start, files)
+        paths = None if options.paths is None else _chosen(batch, options.paths, (start, both.given, theirs))
+        unsafe = work.clashes + ([] if options.force else hazards.half_databases(batch, start, theirs, files))
+        if unsafe := _among(unsafe, paths):
             raise refusal("The run's files are not safe to apply", unsafe, f"Put that right in the run. {_FORCE}")
-        given = _handed_over(store, batch, run.id, trace, selection)
-        ours = swap.look(batch, os.fsencode(root), start, given, theirs)
-        base = _still_there(batch, start, given, ours)
-        wanted = theirs if base == start else since(base)
-        result, clashes = merge(batch, base, ours, sparing_git(batch, base, wanted, ours), first.time - 1, _APPLY)
-        clashes += _lost_git(batch, ours, result) + ([] if force else hazards.open_databases(batch, root, ours, result))
-        if clashes:
-            hint = "Edit these files, in your directory or in the run, so that they agree. Then apply again."
-            raise refusal("The run conflicts with your files", clashes, hint)
-        made = list(changes(batch, ours, result))
-        if made:
-            previous = store.root(APPLIED + run.id)
-            trees = {"before": ours, "after": result, "theirs": wanted}
-            record = {**trees, "start": first.id, "commit": trace[-1].id, "previous": previous, "git": _git_place(root)}
-            links = Links(records=filter(None, [trace[-1].id, previous]), trees=trees.values())
-            swap.swap(store, batch, root, ours, result, APPLIED + run.id, batch.put(encode_record(record, links)))
+        ours = both.look(start, both.given, theirs)
+        base = _still_there(batch, start, both.given, ours)
+        whole = theirs if base == start else both.since(base, files)
+        wanted = whole if paths is None else taking(batch, base, whole, paths)
+        ours, result, clashes = both.merge(base, ours, wanted, resolution)
+        clashes += [one.swapped() for one in _among(behind, paths)]
+        if refused := both.hazards(ours, result, options.force):
+            raise refusal(_CONFLICT, refused, "Put that right, in your directory or in the run. Then apply again.")
+        if clashes and not options.markers:
+            raise refusal(_CONFLICT, clashes, _HINT)
+        then, now = recorded(batch, both.steps[0], both.steps[0]), recorded(batch, both.steps[0], trace[-1])
+        commits = stack.enter_context(git_commits.prepared(store, root, then, now)) if options.commits else None
+        done = Applied(list(changes(batch, ours, result)), clashes, commits.subjects if commits else ())
+        if not options.dry_run:
+            if done.changes or clashes:
+                is_whole = same_content(batch, wanted, whole)
+                both.write(ours, result, wanted, trace[-1].id, trace[-1].id if is_whole else both.whole)
+            if commits:
+                commits.publish()
+            _warn([f"These conflicts are now marked in your files:\n{describe(clashes)}"] if clashes else [])
         if work.spared:
             _warn(
                 [f"Git commands in the run changed or removed {listed(work.spared)}. That is no edit, so it was left out."]
             )
-        then, now = recorded(batch, first, first), recorded(batch, first, trace[-1])
-        _warn([*git_notices.surprises(then, now, root), *git_notices.left_behind(then, now, run.name, current=True)])
-        return made
+        left = git_notices.left_behind(then, now, run.name, current=not options.commits)
+        _warn([*git_notices.surprises(then, now, root), *left])
+        return done
 
 
-def _git_place(root: Path) -> list[Any] | None:
-    state = git_notices.users_state(root)
-    return [state.place, state.stashes[:1]] if state.exists else None
-
-
-def _lost_git(sink: Sink, ours: str, result: str) -> list[Clash]:
-    """A `.git` can be lost only with a directory that something else replaces."""
-    paths = (path for path, before, _ in tree.differences(sink, ours, result) if before)
-    return [
-        Clash(os.fsdecode(path), "a repository that the run would remove") for path in paths if os.path.basename(path) == GIT
-    ]
+def follow(store: Store, root: Path, run: str, trace: Sequence[Commit]) -> Applied:
+    """Write what a live run has changed since the last time. A file that conflicts is held back, and the rest goes."""
+    with swap.locked(store, root) as batch:
+        both = Handover(store, batch, root, run, trace, False)
+        work, base = both.work(both.steps), both.given
+        files, behind = both.caught_up(work.tree, both.steps)
+        whole = both.since(base, files, trace[min(store.commit(both.whole).step, len(trace) - 1) :])
+        held = work.clashes + [one.swapped() for one in behind] + hazards.half_databases(batch, base, whole, files)
+        wanted = taking(batch, whole, base, paths_of(held))
+        while True:
+            ours, result, clashes = both.merge(base, both.look(base, wanted), wanted)
+            if not (clashes := clashes + both.hazards(ours, result)):
+                break
+            held += clashes
+            if wanted == (wanted := taking(batch, wanted, base, paths_of(clashes))):
+                raise refusal(_CONFLICT, clashes, _HINT)
+        if not same_content(batch, base, wanted):
+            both.write(ours, result, wanted, trace[-1].id, both.whole if held else trace[-1].id)
+        return Applied(list(changes(batch, ours, result)), held)
 
 
 def unapply(store: Store, root: Path, run: str) -> list[Change]:
@@ -131,7 +155,7 @@ def unapply(store: Store, root: Path, run: str) -> list[Change]:
             hint = "Undo your own changes to these files, and try again."
             raise refusal("You have since changed what the apply wrote", clashes, hint)
         undone = list(changes(batch, ours, result))
-        then, now = record.get("git"), _git_place(root)
+        then, now = record.get("git"), git_place(root)
         if then and now and then != now:
             switched = then[0] != now[0]
             if not undone:
@@ -143,8 +167,9 @@ def unapply(store: Store, root: Path, run: str) -> list[Change]:
         return undone
 
 
-def warn_of_lost_commits(store: Store, start: Commit, head: Commit) -> None:
+def warn_of_lost_commits(store: Store, trace: Sequence[Commit]) -> None:
     """For a run that is being discarded. Its last commit stays in the store until `gc`."""
+    head, start = trace[-1], syncs.Since(trace)[0]
     with store.batch() as batch:
         first, last = recorded(batch, start, start), recorded(batch, start, head)
         notices = git_notices.left_behind(first, last, head.id[:12], current=False)

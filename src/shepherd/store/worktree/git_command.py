@@ -1,6 +1,7 @@
 """Running the user's Git in their repository. It gets an index of our own, so their index and files stay as they are."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -56,6 +57,18 @@ class Git:
             if not name.startswith("info/"):  # That could point Git at any directory.
                 write(first.source, entry, objects / name)
         self.variables["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = f'"{objects}"'
+
+    def take_objects(self, state: GitState, first: Recorded, oid: str) -> None:
+        """Copy to the user's repository what a run's commit needs, large files too."""
+        assert isinstance(state.files, Recorded)
+        had = self("for-each-ref", "--format=^%(objectname)")
+        self.borrow_objects(state, first)
+        self("pack-objects", "-q", "--revs", str(self.path("objects/pack") / "pack"), given=f"{oid}\n{had}".strip() + "\n")
+        del self.variables["GIT_ALTERNATE_OBJECT_DIRECTORIES"]
+        large = self.directory / self("rev-parse", "--git-common-dir") / "lfs/objects"
+        for path, entry in state.files.under(f"{state.common}/lfs/objects", first):
+            if re.fullmatch(f"../../{entry.id}", path) and not (large / path).exists():
+                write(first.source, entry, large / path)
 
 
 @contextmanager

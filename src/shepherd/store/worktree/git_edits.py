@@ -11,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -44,27 +45,46 @@ class Edits(NamedTuple):
     clashes: list[Clash]
 
 
+class _Progress(NamedTuple):
+    step: int
+    commit: str
+    tops: list[str]
+    by_git: dict[str, Entry | None]
+    beside_git: dict[str, set[str]]
+
+
+_progress: dict[str, _Progress] = {}  # How far the last history was read, so that a live run reads each step once.
+
+
 def recorded(batch: Batch, first: Commit, commit: Commit) -> Recorded:
     assert isinstance(first.effect, Start)
     return Recorded(batch, state(commit).tree, first.effect)
 
 
 class EditFinder:
-    """For the steps `trace`, from step 0, of a run of the user's directory `root`."""
+    """For the steps `trace`, from step 0, of a run of the user's directory `root`.
 
-    def __init__(self, store: Store, batch: Batch, root: Path, trace: Sequence[Commit]) -> None:
+    With `resume`, only the last step will be asked for.
+    """
+
+    def __init__(self, store: Store, batch: Batch, root: Path, trace: Sequence[Commit], resume: bool = False) -> None:
         self._store, self._batch, self._root, self._trace = store, batch, root, trace
         self._first = recorded(batch, trace[0], trace[0])
         self._tops = git_state.tops(self._first, recorded(batch, trace[0], trace[-1]))
         self._by_git: dict[str, Entry | None] = {}  # What each path was before Git changed it.
         self._beside_git: dict[str, set[str]] = {}  # What files became in other steps that wrote Git's index.
         self._step = 0
+        if (found := _progress.get(trace[0].id)) and found.step < len(trace):
+            if (found.commit, found.tops) == (trace[found.step].id, self._tops) and resume:
+                self._step, self._by_git, self._beside_git = found.step, dict(found.by_git), deepcopy(found.beside_git)
 
     def at(self, step: int) -> Edits:
         """Steps must be asked for in order."""
         batch, commit = self._batch, self._trace[step]
         start, files = work_tree(self._trace[0]), work_tree(commit)
         by_git = self._changed_by_git(step)
+        _progress.clear()
+        _progress[self._trace[0].id] = _Progress(step, commit.id, self._tops, dict(by_git), deepcopy(self._beside_git))
         paths = {path for path in {*by_git, *self._beside_git} if not self._same(start, files, path)}
         if not paths:
             return Edits(files, [], [])

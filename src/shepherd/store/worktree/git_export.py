@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -160,13 +159,6 @@ def fetch(store: Store, root: Path, trace: Sequence[Commit], branch: str, name: 
         refs = state.branches() | {f"stash@{{{number}}}": oid for number, oid in enumerate(state.stashes)}
         if not (oid := state.head if name == "HEAD" else refs.get(name)):
             raise ShepherdError(f"The run has no branch or stash {name}.", f"It has: {listed(list(refs), 20) or 'none'}.")
-        had = git("for-each-ref", "--format=^%(objectname)")
-        git.borrow_objects(state, first)
-        git("pack-objects", "-q", "--revs", str(git.path("objects/pack") / "pack"), given=f"{oid}\n{had}".strip() + "\n")
-        del git.variables["GIT_ALTERNATE_OBJECT_DIRECTORIES"]
-        large = root / repository / git("rev-parse", "--git-common-dir") / "lfs/objects"
-        for path, entry in last.under(f"{state.common}/lfs/objects", first):
-            if re.fullmatch(f"../../{entry.id}", path) and not (large / path).exists():
-                write(batch, entry, large / path)
+        git.take_objects(state, first, oid)
         git("update-ref", "-m", "shepherd export", ref, oid, "")
     return oid

@@ -50,12 +50,17 @@ class Recorded:
     world: str
     start: Start
 
-    def entry(self, path: str) -> Entry | None:
+    def place(self, path: str) -> bytes | None:
+        """Where in `world` a path is."""
         places = [(self.start.root, WORK), *((top, GIT + b"/%d" % n) for n, top in enumerate(self.start.outside))]
         for top, place in places:
             if path == top or path.startswith(top + "/"):
-                return tree.lookup(self.source, self.world, place + os.fsencode(path[len(top) :]))
+                return place + os.fsencode(path[len(top) :])
         return None
+
+    def entry(self, path: str) -> Entry | None:
+        place = self.place(path)
+        return tree.lookup(self.source, self.world, place) if place else None
 
     def read(self, path: str) -> bytes:
         entry = self.entry(path)

@@ -1,7 +1,7 @@
 """The part of a run's changes that is its work: no ignored file, and no `.git` that was there before."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -34,6 +34,10 @@ class Scratch:
 
     def stream(self, oid: str) -> Iterator[bytes]:
         return iter([self._new[oid]]) if oid in self._new else self._source.stream(oid)
+
+    def made(self, ids: Iterable[str]) -> dict[str, bytes]:
+        """Those of `ids` that are only here."""
+        return {oid: self._new[oid] for oid in ids if oid in self._new}
 
     def has(self, oid: str) -> bool:
         return oid in self._new or self._source.has(oid)

@@ -40,7 +40,14 @@ class Snapshot(NamedTuple):
 
 
 def snapshot(
-    store: Store, batch: Batch, root: Path, policy: Policy, progress: Progress | None = None, *, alone: bool = False
+    store: Store,
+    batch: Batch,
+    root: Path,
+    policy: Policy,
+    progress: Progress | None = None,
+    *,
+    alone: bool = False,
+    locked: bool = False,
 ) -> Snapshot:
     """The parts of `root` that `policy` grants, what Git needs from beyond them, and empty volumes for the rest.
 
@@ -52,7 +59,7 @@ def snapshot(
     unreadable: list[bytes] = []
 
     def scan(path: Path, skip: Container[bytes] = ()) -> Entry:
-        return scan_directory(store, batch, path, progress, skip, unreadable.append)
+        return scan_directory(store, batch, path, progress, skip, unreadable.append, locked)
 
     tops = [root / top for top in policy.tops()]
     for top, path in zip(policy.tops(), tops, strict=True):
@@ -132,8 +139,12 @@ def scan_directory(
     progress: Progress | None = None,
     skip: Container[bytes] = (),
     unreadable: Callable[[bytes], None] | None = None,
+    locked: bool = False,
 ) -> Entry:
-    """Scan one of the user's directories, with a cache of what the last scan saw, like Git's index."""
+    """Scan one of the user's directories, with a cache of what the last scan saw, like Git's index.
+
+    With `locked`, the caller holds the lock `apply`.
+    """
     key = object_id(os.fsencode(path))[:16]
     cache, private = store.cache.directory / "stat" / key, set(map(os.fsencode, store.private_paths))
     scanner = Scanner(
@@ -151,14 +162,16 @@ def scan_directory(
         if object_id(data[64:]).encode() == data[:64] and (memory := marshal.loads(data[64:]))[scanner.path][1] == last:
             scanner.memory = memory
     before, applying = scanner.memory, store.lock("apply")
-    applying.acquire(shared=True)  # Never half of another process's `apply`.
+    if not locked:
+        applying.acquire(shared=True)  # Never half of another process's `apply`.
     try:
         entry = scanner.scan(batch)
     except OSError as error:
         cause = f"Cannot read {os.fsdecode(error.filename or path)}: {error.strerror}."
         raise ShepherdError(cause, "Make it readable, or grant only directories that leave it out.") from error
     finally:
-        applying.release()
+        if not locked:
+            applying.release()
     if scanner.memory != before:
         with batch.publish():
             store.set_root(f"snapshot:{key}", "trees", entry.id)
