@@ -17,7 +17,7 @@ _REASONING = ("reasoning_content", "reasoning", "reasoning_details", "thinking_b
 # The fields that a stream sends in pieces. Any other comes whole.
 _JOINED = {"content", "refusal", "reasoning_content", "reasoning", "arguments", "text", "summary", "thinking"}
 # One server's flags are ignored by the others: the second is vLLM's, and the last two are SGLang's.
-_TOKEN_FLAGS = dict.fromkeys(("logprobs", "return_token_ids", "return_prompt_token_ids", "return_meta_info"), True)
+TOKEN_FLAGS = dict.fromkeys(("logprobs", "return_token_ids", "return_prompt_token_ids", "return_meta_info"), True)
 
 
 def request(call: ModelCall, model: str, url: str = "") -> Json:
@@ -37,7 +37,7 @@ def request(call: ModelCall, model: str, url: str = "") -> Json:
         "stream": stream,
         "stream_options": {"include_usage": True} if stream else None,
     }
-    body |= responses.caching(call, settings, "30m") | (_TOKEN_FLAGS if settings.tokens else {})
+    body |= responses.caching(call, settings, "30m") | (TOKEN_FLAGS if settings.tokens else {})
     return wire.completed(dialects.adapted(body, settings, url), settings, PROVIDER)
 
 

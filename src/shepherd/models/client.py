@@ -57,13 +57,13 @@ class Client:
         hint = f"Set it, or point {self.url_variable} at a server of your own. Then resume the run."
         raise ShepherdError(f"{self.key_variable} is not set.", hint)
 
-    def post(self, path: str, body: Json, timeout: float) -> Any:
-        return self._client.post(path, cast_to=object, body=_encodable(body), options=self._options(timeout))
+    def post(self, path: str, body: Json, timeout: float, headers: dict[str, str]) -> Any:
+        return self._client.post(path, cast_to=object, body=_encodable(body), options=self._options(timeout, headers))
 
     @contextmanager
-    def stream(self, path: str, body: Json, timeout: float) -> Iterator[Iterator[Json]]:
+    def stream(self, path: str, body: Json, timeout: float, headers: dict[str, str]) -> Iterator[Iterator[Json]]:
         """Events as plain dicts. The SDKs' typed models would add fields to what must go back unchanged."""
-        options, kind = self._options(timeout), self.sdk.Stream[object]
+        options, kind = self._options(timeout, headers), self.sdk.Stream[object]
         with self._client.post(
             path, cast_to=object, body=_encodable(body), options=options, stream=True, stream_cls=kind
         ) as got:
@@ -72,8 +72,8 @@ class Client:
                 raise ShepherdError(f"{self.url} did not answer with a stream.", hint)
             yield got
 
-    def _options(self, timeout: float) -> Json:
-        return {"timeout": self.sdk.Timeout(timeout, connect=min(timeout, 10))}
+    def _options(self, timeout: float, headers: dict[str, str]) -> Json:
+        return {"timeout": self.sdk.Timeout(timeout, connect=min(timeout, 10)), "headers": headers}
 
     def without_keys(self, text: str) -> str:
         for secret in self._secrets:

@@ -36,16 +36,20 @@ class Remote:
         self._provider, _, self._model = name.partition(":")
 
     def complete(self, call: ModelCall) -> Reply:
+        body = PROTOCOLS[self._provider].request(call, self._model, connect(self._provider).url)
+        return self.send(call, body, {})[0]
+
+    def send(self, call: ModelCall, body: Json, headers: dict[str, str]) -> tuple[Reply, Json | None]:
+        """The reply to a request, and the response that it was read from."""
         settings = Settings.of(call.settings)
         if settings.tokens and self._provider != chat.PROVIDER:
             raise ShepherdError(f"{self.name} cannot give token ids.", f"Use openai-chat:{self._model}.")
         client = connect(self._provider)
-        body = PROTOCOLS[self._provider].request(call, self._model, client.url)
         keys = warming.prefixes(call, client.url) if settings.cache else []
         for attempt in itertools.count():
             with warming.turn(keys, min(settings.lifetime, 3600)) as warmed, self._patience(client) as answered:
                 try:
-                    return self._ask(client, body, settings, (warmed, answered))
+                    return self._ask(client, body, headers, settings, (warmed, answered))
                 except Exception as error:
                     if isinstance(error, ShepherdError) and not isinstance(error, wire.Broken):
                         raise
@@ -53,7 +57,7 @@ class Remote:
                     client.reached |= not isinstance(error, client.sdk.APIConnectionError)
             cause = client.without_keys(fault.cause)[:500].rstrip(".")
             if fault.full and call.purpose != "ask":  # The agent loop records this, and compacts.
-                return Reply(usage=Usage(), stop="full", details={"error": cause})
+                return Reply(usage=Usage(), stop="full", details={"error": cause}), None
             if fault.stale and not attempt:
                 continue
             if (fault.wait or 0) > _LONGEST_WAIT:
@@ -79,15 +83,17 @@ class Remote:
         finally:
             timer.cancel()
 
-    def _ask(self, client: Client, body: Json, settings: Settings, on_begin: Sequence[Callable[[], None]]) -> Reply:
+    def _ask(
+        self, client: Client, body: Json, headers: dict[str, str], settings: Settings, on_begin: Sequence[Callable[[], None]]
+    ) -> tuple[Reply, Json]:
         protocol = PROTOCOLS[self._provider]
         wanted.get()()
         if body.get("stream"):
-            with client.stream(protocol.PATH, body, settings.timeout) as events:
+            with client.stream(protocol.PATH, body, settings.timeout, headers) as events:
                 client.reached = True
                 response = protocol.gather(_watched(events, on_begin))
         else:
-            response = client.post(protocol.PATH, body, settings.timeout)
+            response = client.post(protocol.PATH, body, settings.timeout, headers)
             client.reached = True
             for tell in on_begin:
                 tell()
@@ -97,10 +103,10 @@ class Remote:
             reply = replace(reply, stop="length")  # llama.cpp calls every response complete.
         if settings.tokens:
             root = client.url.removesuffix("/v1")
-            exact = tokens.exact(body, response, lambda path, data: client.post(root + path, data, settings.timeout))
+            exact = tokens.exact(body, response, lambda path, data: client.post(root + path, data, settings.timeout, {}))
             reply = replace(reply, details=exact)
         long_lived = self._provider == messages.PROVIDER and settings.lifetime > 300
-        return prices.priced(reply, self._model, client.url + "/", long_lived=long_lived)
+        return prices.priced(reply, self._model, client.url + "/", long_lived=long_lived), response
 
 
 def _watched(events: Iterator[Json], on_begin: Sequence[Callable[[], None]]) -> Iterator[Json]:

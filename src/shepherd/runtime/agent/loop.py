@@ -11,6 +11,7 @@ from shepherd.runtime.agent.transcript import Transcript
 from shepherd.runtime.engine.frame import Frame
 from shepherd.runtime.steering import Steering
 from shepherd.runtime.tasks import values
+from shepherd.runtime.tasks.calls import as_tool
 from shepherd.runtime.tasks.signature import Function
 from shepherd.trace.effects import ModelCall
 from shepherd.trace.messages import Conversation, Tool, ToolCall
@@ -97,8 +98,8 @@ def _stuck(transcript: Transcript) -> ShepherdError:
 
 
 def _offered(spec: dict[str, Any], own: dict[str, Function]) -> list[Tool]:
-    extra = [Tool(name, function.__doc__ or name, function._signature.schema()) for name, function in own.items()]
-    return [*tools.BUILT_IN.values(), *extra, tools.finish(spec)]
+    extra = [as_tool(function, name) for name, function in own.items()]
+    return [*tools.built_in(spec).values(), *extra, *[tools.finish(spec)] * tools.has_finish(spec)]
 
 
 def _request(frame: Frame, transcript: Transcript, offered: Sequence[Tool]) -> ModelCall:
@@ -108,7 +109,8 @@ def _request(frame: Frame, transcript: Transcript, offered: Sequence[Tool]) -> M
         offered = last.tools
     elif last:  # Thinking is signed together with all that came before it.
         messages = Conversation.of([replace(message, native=None) for message in messages])
-    turn = ModelCall(frame.model_name(), messages, last.system if last else tools.SYSTEM, offered, frame.spec["settings"])
+    system = last.system if last else tools.system(frame.spec)
+    turn = ModelCall(frame.model_name(), messages, system, offered, frame.spec["settings"])
     failures = transcript.failures + transcript.overflowed
     if (failures or (transcript.reply and compaction.is_due(turn, transcript.reply))) and _may_compact(turn):
         return compaction.request(replace(turn, messages=transcript.messages(notes=False)), failures)
@@ -132,10 +134,11 @@ def _result(frame: Frame, given: dict[str, Any]) -> Returned:
 
 def _action(frame: Frame, own: dict[str, Function], call: ToolCall, index: int, label: str) -> Callable[[], object]:
     """What to do for a tool call. Raises what to tell the model instead."""
-    if call.name in tools.BUILT_IN:
+    if call.name in (built_in := tools.built_in(frame.spec)):
         return partial(frame.execution.perform, frame, tools.effect(call.name, tools.arguments(call)), call=index)
     if call.name not in own:
-        raise ShepherdError(f"There is no tool {call.name!r}.", f"There are: {', '.join([*tools.BUILT_IN, *own])}, finish.")
+        names = [*built_in, *own, *["finish"] * tools.has_finish(frame.spec)]
+        raise ShepherdError(f"There is no tool {call.name!r}.", f"There are: {', '.join(names) or 'none'}.")
     signature = own[call.name]._signature
     given = tools.arguments(call) | frame.handles_for(own[call.name])
     arguments = signature.load(given, frame.execution.recorder.start.root)

@@ -15,6 +15,7 @@ SYSTEM = (
     "Paths are relative to the workspace root, where commands start. "
     "When the task is done, call `finish` with the result."
 )
+_SYSTEM_WITHOUT_FINISH = SYSTEM.replace("call `finish` with", "reply with")
 NUDGE = "Go on with the tools. When the task is done, call `finish` with the result."
 CUT_SHORT = "Your reply was cut off at the output limit. Give a shorter one, or do the work in smaller steps."
 
@@ -38,6 +39,20 @@ BUILT_IN = {
         _tool("edit", "Replace `old`, which must stand exactly once in the file, with `new`.", "path", "old", "new"),
     )
 }
+
+
+def built_in(spec: Mapping[str, Any]) -> dict[str, Tool]:
+    return {name: tool for name, tool in BUILT_IN.items() if name in spec.get("builtin", BUILT_IN)}
+
+
+def has_finish(spec: Mapping[str, Any]) -> bool:
+    """A task that chooses its tools gets `finish` only if it names it, or if plain text cannot be its result."""
+    return "finish" in spec.get("builtin", ["finish"]) or not spec["plain"]
+
+
+def system(spec: Mapping[str, Any]) -> str:
+    own: str | None = spec.get("system")
+    return own if own is not None else SYSTEM if has_finish(spec) else _SYSTEM_WITHOUT_FINISH
 
 
 def finish(spec: Mapping[str, Any]) -> Tool:

@@ -1,7 +1,7 @@
 """Telling the user's part of a request from ours, so that a release which rewords ours still replays stored runs.
 
-The user's part is the instruction, the arguments, the result's type, the task's own tools and the settings. All else in a
-request is our wording of the steps before it, and until a replay goes live those are the recorded ones.
+The user's part is the instruction, the arguments, the result's type, the choice of tools, the settings and a `system`.
+All else in a request is our wording of the steps before it, and until a replay goes live those are the recorded ones.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,6 +19,8 @@ from shepherd.trace.messages import Tool
 def same_tools(frame: Frame, offered: Sequence[Tool], sent: Sequence[Tool]) -> bool:
     """Whether the tools that were `sent` differ from those `offered` now in our part alone."""
     ours = {tool.name for tool in offered} - set(frame.task._tools if frame.task else ()) - {"finish"}
+    if "builtin" in frame.spec and [tool.name for tool in offered] != [tool.name for tool in sent]:
+        return False
     return _theirs(offered, ours) == _theirs(sent, ours)
 
 
@@ -30,6 +32,8 @@ def as_recorded(frame: Frame, transcript: Transcript, request: ModelCall, offere
     # In a plain replay the top task's options come from the record, but are those that it was last resumed with.
     editable = edited or frame.parent
     if editable and recorded.settings != request.settings:
+        return request
+    if editable and recorded.purpose == "turn" and not _same_shape(frame, recorded, request):
         return request
     if recorded.tools and not same_tools(frame, offered, recorded.tools):
         return request
@@ -51,6 +55,16 @@ def was_refused(frame: Frame) -> bool:
 
 def _theirs(offered: Sequence[Tool], ours: Collection[str]) -> list[object]:
     return [tool.parameters if tool.name == "finish" else tool for tool in offered if tool.name not in ours]
+
+
+def _same_shape(frame: Frame, recorded: ModelCall, request: ModelCall) -> bool:
+    """Where the task has or had a `system` or a `builtin`, that part of a request is the user's."""
+    began = {} if frame.parent else frame.execution.recorder.start.task or {}
+    chosen = frame.spec.keys() | began.keys()
+    names = [[tool.name for tool in call.tools] for call in (recorded, request)]
+    return ("system" not in chosen or recorded.system == request.system) and (
+        "builtin" not in chosen or names[0] == names[1]
+    )
 
 
 def _same_opening(frame: Frame, opening: str) -> bool:

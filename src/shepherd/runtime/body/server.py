@@ -11,15 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from shepherd.errors import ShepherdError
-from shepherd.runtime.agent.transcript import unread_notes
-from shepherd.runtime.body import pickling
+from shepherd.runtime.body import asking, pickling
 from shepherd.runtime.engine import parking
 from shepherd.runtime.engine.parking import Parked
 from shepherd.runtime.steering import Steering
 from shepherd.sandbox import wire
 from shepherd.trace.commit import Commit, data, origin
-from shepherd.trace.effects import ModelCall
-from shepherd.trace.messages import Message, Tool
 from shepherd.trace.outcomes import Failed, Returned, as_list
 
 
@@ -160,7 +157,10 @@ class Body:
             self._frame.check()
             recorder.sandbox.dirty |= not self.still
             self.still, self._parked = request.get("still", self.still and op == "enter"), parked
-        commit = None if op == "enter" else self._step(op, payload, request["clock"] or None)
+        if op == "http":
+            commit, reply["http"] = asking.relay(self._frame, *payload, clock=request["clock"] or None)
+        else:
+            commit = None if op == "enter" else self._step(op, payload, request["clock"] or None)
         with recorder.turn:
             if commit:
                 self._park(commit)  # One from the record is announced to no listener.
@@ -217,15 +217,4 @@ class Body:
             return self._steering.perform(*payload, clock=clock)
         if op == "start":
             return self._steering.perform_start(*payload, clock=clock)
-        messages, schema, model, settings = payload
-        tools = [Tool("finish", "Give your answer.", schema)] if schema else []
-        system = "\n\n".join(
-            filter(None, [frame.spec.get("instruction"), schema and "Give your answer by calling `finish`."])
-        )
-        with execution.step():
-            execution.deliver_notes()
-            with self._recorder.turn:
-                notes = unread_notes(execution.playback.before_next(frame.name))
-            messages = [*messages, *(Message("user", note) for note in notes)]
-            call = ModelCall(frame.model_name(model), messages, system, tools, frame.spec["settings"] | settings, "ask")
-            return execution.call_model(frame, call, model, clock=clock)
+        return asking.ask(frame, *payload, clock=clock)

@@ -2,15 +2,21 @@
 
 import contextvars
 import sys
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
+from shepherd.errors import ShepherdError
 from shepherd.models import Model
 from shepherd.runtime.tasks import ambient
 from shepherd.runtime.tasks.signature import Function
+from shepherd.trace.messages import Message, Tool
+from shepherd.trace.outcomes import Reply
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Prompt = str | Sequence[Message]
+_Settings = Mapping[str, Any] | None
+_Tools = Sequence[Callable[..., Any]]
 
 
 class EffectFunction(Function, Generic[P, R]):
@@ -29,16 +35,37 @@ def effect(function: Callable[P, R], /) -> Callable[P, R]:
 
 
 @overload
-def ask(prompt: str, *, model: Model | str | None = None, settings: Mapping[str, Any] | None = None) -> str: ...
+def ask(prompt: _Prompt, *, model: Model | str | None = None, settings: _Settings = None) -> str: ...
 @overload
+def ask(prompt: _Prompt, returns: type[R], *, model: Model | str | None = None, settings: _Settings = None) -> R: ...
+@overload
+def ask(prompt: _Prompt, *, tools: _Tools, model: Model | str | None = None, settings: _Settings = None) -> Reply: ...
 def ask(
-    prompt: str, returns: type[R], *, model: Model | str | None = None, settings: Mapping[str, Any] | None = None
-) -> R: ...
-def ask(
-    prompt: str, returns: Any = str, *, model: Model | str | None = None, settings: Mapping[str, Any] | None = None
+    prompt: _Prompt,
+    returns: Any = str,
+    *,
+    model: Model | str | None = None,
+    settings: _Settings = None,
+    tools: _Tools | None = None,
 ) -> Any:
-    """Ask the task's model one question, with no tools. An answer that does not fit `returns` is sent back."""
-    return ambient.body("sp.ask()").ask(prompt, returns, model, dict(settings or {}))
+    """Ask the task's model one question, or for the next turn of a conversation.
+
+    An answer that does not fit `returns` is sent back. With `tools`, this gives the `Reply`, and runs none of its calls.
+    """
+    link = ambient.body("sp.ask()")
+    messages = [Message("user", prompt)] if isinstance(prompt, str) else prompt
+    if not (isinstance(messages, Sequence) and messages and all(isinstance(one, Message) for one in messages)):
+        raise ShepherdError(f"{prompt!r:.60} is not a prompt.", "Give a string, or a list of sp.Message.")
+    if tools is not None and returns not in (str, Reply):
+        raise ShepherdError("sp.ask() cannot take both `returns` and `tools`.", "With tools, read the Reply that it gives.")
+    offered = [as_tool(one if isinstance(one, Function) else Function(one)) for one in tools or ()]
+    return link.ask(list(messages), returns if tools is None else Reply, model, dict(settings or {}), offered)
+
+
+def as_tool(function: Function, name: str | None = None) -> Tool:
+    """A function as a model sees it."""
+    name = name or function.name
+    return Tool(name, function.__doc__ or name, function._signature.schema())
 
 
 def in_thread(work: Callable[[], R]) -> Coroutine[Any, Any, R]:

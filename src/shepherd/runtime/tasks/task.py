@@ -25,12 +25,15 @@ P = ParamSpec("P")
 R = TypeVar("R")
 BUILT_IN_TOOLS = ("bash", "read", "write", "edit", "finish")
 _BUDGETS = ("max_steps", "max_tokens", "timeout")
+_SHAPE = ("system", "builtin")  # Recorded only where they are given.
 _PREAMBLE = {"RESUME", "NOP", "RETURN_GENERATOR", "POP_TOP", "COPY_FREE_VARS", "MAKE_CELL"}
 
 
 class Options(TypedDict, total=False):
     name: str
     instruction: str
+    system: str | None
+    builtin: Sequence[str] | None
     model: Model | str | None
     settings: Mapping[str, Any]
     tools: Sequence[Callable[..., Any]]
@@ -101,6 +104,7 @@ class Task(Function, references.TaskRef, Generic[P, R]):
                 raise ShepherdError(f"{key}={limit!r} is not a budget.", "Give a number above 0, or None for no limit.")
         if (model := options.get("model")) is not None:
             models.name_of(model)
+        _check_shape(options)
         variant = copy.copy(self)
         vars(variant).pop("_token", None)
         variant._options = self._options | options
@@ -108,14 +112,15 @@ class Task(Function, references.TaskRef, Generic[P, R]):
             if wrong := [one for one in options["subtasks"].values() if not isinstance(one, Task)]:
                 raise ShepherdError(f"{wrong[0]!r:.60} is not a task.", 'Write subtasks={"draft": draft.options(...)}.')
             variant._options["subtasks"] = {**self._options.get("subtasks", {}), **options["subtasks"]}
+        tools: list[Function] = []
         if "tools" in options:
-            tools: list[Function] = [
-                one if isinstance(one, Function) else EffectFunction(one) for one in variant._options.pop("tools")
-            ]
+            tools = [one if isinstance(one, Function) else EffectFunction(one) for one in variant._options.pop("tools")]
             variant._tools = {tool.name: tool for tool in tools}
-            if len(variant._tools.keys() - BUILT_IN_TOOLS) < len(tools):
-                hint = f"Rename it. These names are taken: {', '.join(BUILT_IN_TOOLS)}."
-                raise ShepherdError(f"Two tools of {self.name} have the same name.", hint)
+        chosen = variant._options.get("builtin")
+        taken = BUILT_IN_TOOLS if chosen is None else (*chosen, "finish")
+        if variant._tools.keys() & taken or len(variant._tools) < len(tools):
+            hint = f"Rename it. These names are taken: {', '.join(taken)}."
+            raise ShepherdError(f"Two tools of {self.name} have the same name.", hint)
         return variant
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -143,6 +148,15 @@ class Task(Function, references.TaskRef, Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<Task {self.name}>"
+
+
+def _check_shape(options: Options) -> None:
+    if not isinstance(system := options.get("system"), str | None):
+        raise ShepherdError(f"system={system!r:.60} is not a prompt.", "Give a string.")
+    names = options.get("builtin")
+    if names is not None and not (isinstance(names, list | tuple) and all(name in BUILT_IN_TOOLS for name in names)):
+        hint = f"Give a list of some of these: {', '.join(BUILT_IN_TOOLS[:-1])}."
+        raise ShepherdError(f"builtin={names!r:.60} does not name built-in tools.", hint)
 
 
 def _named(parts: Iterable[Any], module: str, seen: set[int]) -> Iterator[Task[..., Any]]:
@@ -197,6 +211,8 @@ def _identity(task: Task[..., Any]) -> dict[str, Any]:
         "settings": task.settings,
         "subtasks": {name: _identity(other) for name, other in options.get("subtasks", {}).items()},
         **{key: options.get(key) for key in _BUDGETS},
+        **({} if (system := options.get("system")) is None else {"system": system}),
+        **({} if (builtin := options.get("builtin")) is None else {"builtin": list(builtin)}),
     }
 
 
@@ -263,6 +279,7 @@ def imported(spec: Mapping[str, Any]) -> Task[..., Any]:
     if not isinstance(found, Task):
         raise ShepherdError(f"Cannot import the task {spec['name']}: {why}.", "Pass it yourself, as task=...")
     options: Any = {key: spec[key] for key in (*_BUDGETS, "settings", "instruction") if key in spec}
+    options |= {key: spec.get(key) for key in _SHAPE}
     return found.options(**options, subtasks={name: from_reference(one) for name, one in spec.get("subtasks", {}).items()})
 
 

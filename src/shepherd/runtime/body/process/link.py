@@ -15,7 +15,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any, NoReturn
 
-from shepherd.errors import Invalid, ShepherdError
+from shepherd.errors import Invalid
 from shepherd.runtime.body import pickling
 from shepherd.runtime.body.process.clock import Clock
 from shepherd.runtime.body.process.enter import Footing, Visitor
@@ -27,8 +27,8 @@ from shepherd.runtime.tasks.task import Task
 from shepherd.sandbox import wire
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import Effect
-from shepherd.trace.messages import Message
-from shepherd.trace.outcomes import Failed
+from shepherd.trace.messages import Message, Tool
+from shepherd.trace.outcomes import Failed, Reply
 
 _ASKS = 3
 
@@ -226,15 +226,12 @@ class Link:
         made = self.outcome(self.request("start", task, task._signature.bind(args, kwargs))).value
         return in_body(made["id"], made["name"], True, task._signature)
 
-    def ask(self, prompt: str, returns: Any, model: Any, settings: dict[str, Any]) -> Any:
-        if not isinstance(prompt, str):
-            raise ShepherdError(f"{prompt!r:.60} is not a prompt.", "Give a string.")
-        schema = None if returns is str else values.schema({"result": returns}, ["result"])
-        messages = [Message("user", prompt)]
+    def ask(self, messages: list[Message], returns: Any, model: Any, settings: dict[str, Any], tools: list[Tool]) -> Any:
+        schema = None if returns in (str, Reply) else values.schema({"result": returns}, ["result"])
         for attempt in range(1, _ASKS + 1):
-            reply = self.outcome(self.request("ask", messages, schema, model, settings))
+            reply = self.outcome(self.request("ask", messages, schema, model, settings, tools))
             if schema is None:
-                return reply.text
+                return reply if returns is Reply else reply.text
             try:
                 return values.load(returns, _answer(reply), "The model's answer")
             except Invalid as error:

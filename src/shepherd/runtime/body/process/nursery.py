@@ -12,6 +12,7 @@ from typing import Any
 
 import shepherd
 from shepherd.errors import ShepherdError
+from shepherd.runtime.body.process import clients
 from shepherd.runtime.body.process.link import Link
 from shepherd.runtime.tasks import ambient, values
 from shepherd.trace.outcomes import Failed, Returned
@@ -34,6 +35,7 @@ def main(fd: int) -> None:
 def _run(link: Link, start: dict[str, Any]) -> Any:
     sys.path[:] = start["path"]
     link.clock.install(start["seed"])
+    clients.install(link)
     try:
         task, arguments = pickle.loads(start["task"])
     except Exception as error:
