@@ -10,6 +10,7 @@ import providers
 import pytest
 from support import until
 
+from shepherd.errors import ShepherdError
 from shepherd.integrations.wrap import gateway, reading, upstream
 from shepherd.integrations.wrap.listener import Listener
 from shepherd.integrations.wrap.notes import Notes
@@ -227,3 +228,35 @@ def test_a_note_keeps_its_place_and_stays_out_of_other_conversations():
     assert texts("a", marked) == ["a", marked, "first", "second"]
     assert texts("a", "b", "c") == ["a", "b", "first", "second", "c"]
     assert texts("x", "y", "z") == ["x", "y", "z"]
+
+
+def test_a_note_outlasts_the_reminder_that_ended_its_request():
+    def texts(*turns):
+        body = {"messages": [dict(zip(("role", "content"), turn.split(":"), strict=True)) for turn in turns]}
+        return [message["content"] for message in notes.insert(body, "messages")["messages"]]
+
+    (notes := Notes([])).add(1, "note")
+    assert texts("system:rules") == ["rules"]
+    assert texts("user:a", "system:900 left") == ["a", "note", "900 left"]
+    assert texts("user:a", "assistant:b", "user:c", "system:800 left") == ["a", "note", "b", "c", "800 left"]
+
+
+@pytest.fixture
+def behind_a_company_gateway(monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "X-Team: tools\r\n\r\nX-Route:a:b \n")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with providers.serve([]) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        yield
+
+
+def test_the_users_headers_are_added_and_loopback_takes_no_proxy(behind_a_company_gateway, front, monkeypatch):
+    assert front.send(PATHS["anthropic"], request("anthropic"), **{"x-team": "agent"})[0] == 200
+    sent = front.server.requests[0].headers
+    assert (sent["x-team"], sent["x-route"]) == ("tools", "a:b")
+    monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", "token")
+    assert upstream.configured()["anthropic"].credentials.keys() == {"authorization", "x-team", "x-route"}
+    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "secret")
+    with pytest.raises(ShepherdError, match="has a line that is no header"):
+        upstream.configured()

@@ -10,6 +10,7 @@ from providers import Cut, Status
 from support import until
 
 import shepherd as sp
+from shepherd.models import addresses, remote
 from shepherd.testing import call
 
 MARK = call("bash", command="echo once >>marks")
@@ -172,3 +173,65 @@ def test_a_missing_key_or_server_is_named(ws, monkeypatch, model):
     with providers.serve(SCRIPT, monkeypatch):
         monkeypatch.delenv(f"{vendor}_API_KEY")
         assert_done_once(run.resume())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The input token count (1196265) exceeds the maximum number of tokens allowed (1048575).",
+        "This model's maximum prompt length is 131072 but the request contains 537812 tokens.",
+        "Please reduce the length of the messages or completion.",
+        "Your request exceeded model token limit: 262144",
+    ],
+)
+def test_other_servers_words_for_a_full_window(ws, monkeypatch, text):
+    with providers.serve(SCRIPT, monkeypatch) as server:
+        server.faults = [Status(400, text)]
+        assert "does not fit" in start(ws, "openai-chat:scripted").wait().error.cause
+
+
+@pytest.mark.parametrize(("code", "requests"), [(400, 1), ("400", 1), (402, 1), (429, 3), (502, 3)])
+def test_a_status_in_the_middle_of_a_stream_counts_as_one(ws, monkeypatch, code, requests):
+    with providers.serve(SCRIPT, monkeypatch) as server:
+        server.faults = [Cut("error", {"code": code, "message": "Provider returned error"})]
+        start(ws, "openai-chat:scripted").wait()
+    assert len(server.requests) == requests
+
+
+def test_commentary_does_not_end_a_run(ws, monkeypatch):
+    script = [sp.Reply("I will make the marks.", details={"phase": "commentary"}), *SCRIPT]
+    with providers.serve(script, monkeypatch) as server:
+        run = start(ws, "openai:scripted").wait()
+    assert (run.result, run.read("marks"), run.replay().result) == ("Done.", b"once\ntwice\n", "Done.")
+    assert server.requests[1].body["input"][1]["phase"] == "commentary"
+
+
+def test_a_key_and_an_auth_token_are_never_both_sent(ws, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", "token-of-a-gateway")
+    with providers.serve(SCRIPT, monkeypatch) as server:
+        assert_done_once(start(ws, "anthropic:scripted"))
+        monkeypatch.delenv("ANTHROPIC_API_KEY")
+        assert_done_once(start(ws, "anthropic:scripted"))
+    sent = [(providers.KEY in str(one.headers), "token-of-a" in str(one.headers)) for one in server.requests[::2]]
+    assert sent == [(True, False), (False, True)]
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "ALL_PROXY"])
+def test_loopback_is_never_asked_through_a_proxy(ws, monkeypatch, model, variable):
+    for name in ("no_proxy", "NO_PROXY", "http_proxy", "HTTP_PROXY", "all_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    with providers.serve([]) as proxy, providers.serve(SCRIPT, monkeypatch):
+        monkeypatch.setenv(variable, proxy.url)
+        assert_done_once(start(ws, model, retries=0))
+        assert addresses.route("http://models.example/v1").endswith(f"(through the proxy in {variable.lower()})")
+
+
+def test_a_silent_server_is_named(ws, monkeypatch, caplog):
+    def slowly(request):
+        until(lambda: "no answer" in caplog.text)
+        return "Done."
+
+    monkeypatch.setattr(remote, "PATIENCE", 0.05)
+    with providers.serve(slowly, monkeypatch) as server:
+        assert start(ws, "openai:scripted").wait().result == "Done."
+    assert f"no answer from {server.url}/v1 after 0.05 s" in caplog.text

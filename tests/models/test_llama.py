@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import llama
+import own_agents
 import pytest
 from support import environment, need
 
@@ -85,3 +86,20 @@ def test_forks_and_siblings_meet_the_targets_of_the_benchmark():
     command = [sys.executable, Path(__file__).parents[2] / "bench/cache.py", "--size", "1layer"]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.endswith("met\n"), done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def brief_server():
+    need(llama.available(), llama.MISSING)
+    with llama.serve("--temp", 0, "--n-predict", 40, context=1024) as server:
+        yield server
+
+
+@pytest.mark.parametrize("agent", [own_agents.responses, own_agents.messages, own_agents.pydantic], ids=lambda one: one.name)
+def test_an_agent_of_the_users_own_forks_with_its_prefix_cached(brief_server, ws, monkeypatch, agent):
+    for name, value in brief_server.environment.items():
+        monkeypatch.setenv(name, value)
+    run = ws.run(agent.options(max_steps=2), ws.repo(), dictated("echo hello > hello.txt"), "smollm2")
+    assert run.read("hello.txt") == b"hello\n" and run.replay().head == run.head, run.error
+    before, after = (one.usage for one in run.fork().resume().wait().trace[1:4:2])
+    assert after.cached_tokens > 0.95 * before.input_tokens > 100

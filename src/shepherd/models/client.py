@@ -45,8 +45,8 @@ class Client:
                 options["http_client"] = self.sdk.DefaultHttpxClient(mounts=addresses.direct(url))
             if vendor == "anthropic" or os.environ.get(self.key_variable):
                 client = make(**options)
-                if getattr(client, "auth_token", None):  # As in Claude Code. A gateway's token keeps the key from it.
-                    client.api_key = None
+                if vendor == "anthropic" and client.api_key:  # Older SDKs would send the token too.
+                    client.auth_token = None
                 if any(getattr(client, source, None) for source in ("api_key", "auth_token", "credentials")):
                     return client
             if url:  # A server of one's own often wants no key, but the SDKs insist on one.
