@@ -4,6 +4,7 @@ import fcntl
 import hmac
 import os
 import select
+import signal
 import socket
 import termios
 import threading
@@ -28,7 +29,7 @@ class Console:
         self.exit_code: int | None = None
         self.interactive = False
         self._saved: list[Any] | None = None
-        self._lock = threading.Lock()
+        self._lock, self._sending = threading.Lock(), threading.Lock()
         self._closed = False
 
     def size(self) -> bytes:
@@ -51,7 +52,11 @@ class Console:
         self.seen.set()
         try:
             while (frame := relay.receive(link))[0] != relay.EXIT:
-                _write(self._stdout if frame[0] == relay.OUTPUT else 2, frame[1])
+                if frame[0] == relay.STOPPED:
+                    self._suspend()
+                    self._send(link, relay.CONTINUE, b"")
+                else:
+                    _write(self._stdout if frame[0] == relay.OUTPUT else 2, frame[1])
             gone.set()
             link.shutdown(socket.SHUT_WR)
             link.recv(1)  # Until the relay has ended too, so that the last commit does not hold it.
@@ -60,12 +65,29 @@ class Console:
             gone.set()
             self.joined = False
 
+    def _send(self, link: socket.socket, kind: bytes, data: bytes) -> None:
+        with self._sending:
+            relay.send(link, kind, data)
+
+    def _suspend(self) -> None:
+        """Stop as the agent has, so that the user's shell comes back. Returns after `fg`, or at once with no shell."""
+        with self._lock, suppress(OSError, termios.error):
+            if self._saved and os.tcgetpgrp(0) == os.getpgrp():
+                _write(self._stdout, _RESET)
+                termios.tcsetattr(0, termios.TCSADRAIN, self._saved)
+                # This thread must not run on before the others have stopped. SIGCONT discards its own signal.
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTSTP])
+                signal.raise_signal(signal.SIGTSTP)
+                os.killpg(0, signal.SIGTSTP)
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTSTP])
+                tty.setraw(0, termios.TCSANOW)
+
     def _type(self, link: socket.socket, gone: threading.Event) -> None:
         size, readers = b"", [0]
         with suppress(OSError):
             while not (gone.is_set() or self._closed):
                 if size != (size := self.size()):
-                    relay.send(link, relay.SIZE, size)
+                    self._send(link, relay.SIZE, size)
                 data = None
                 try:
                     if select.select(readers, [], [], 0.1)[0] and not (gone.is_set() or self._closed):
@@ -73,7 +95,7 @@ class Console:
                 except OSError:
                     data = b""
                 if data is not None:
-                    relay.send(link, relay.INPUT, data)
+                    self._send(link, relay.INPUT, data)
                     readers = readers if data else []
 
     def close(self) -> None:

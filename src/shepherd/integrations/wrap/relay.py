@@ -23,8 +23,10 @@ from typing import Any
 
 # A frame is one of these, a length, and data.
 HELLO, OUTPUT, ERRORS, EXIT, INPUT, SIZE = b"h", b"1", b"2", b"x", b"i", b"w"
+STOPPED, CONTINUE = b"z", b"c"  # The agent has stopped, as by Ctrl-Z; and the user wants it back.
 LENDER = "terminal"  # A socket, from which a jail that keeps /dev/pts shut gets both ends of one.
 _MAX_FRAME = 1 << 20
+_TURNS = 5  # Each step stops and continues every process, so a SIGSTOP counts only once it has lasted this many turns.
 _MODE = re.compile(rb"\x1b\[\?(\d{1,5})([hl])")  # The alternate screen, bracketed paste and the like.
 
 
@@ -52,15 +54,32 @@ def _borrowed(directory: str) -> list[int]:
         return socket.recv_fds(link, 1, 2)[1]
 
 
+def _take_terminal() -> None:
+    """In the agent's process. The kernel ignores Ctrl-Z unless its parent is in the terminal's session."""
+    if sys.platform != "linux":  # There the relay must stay in its command's session, to be found.
+        os.setsid()
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        return
+    os.setpgid(0, 0)
+    earlier = signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    os.tcsetpgrp(0, os.getpid())
+    signal.signal(signal.SIGTTOU, earlier)
+    signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+
+
 class _Relay:
     def __init__(self, spec: dict[str, Any]) -> None:
         self._spec, self._typed, self._ending = spec, bytearray(), False
         self._modes: dict[bytes, bytes] = {}
+        self._stopped_for = 0
         self._input: int | None
         if spec["size"]:
             self._input, terminal = _borrowed(spec["lender"]) if spec["lender"] else os.openpty()
             fcntl.ioctl(terminal, termios.TIOCSWINSZ, bytes(spec["size"]))
             self._outputs, theirs = {self._input: OUTPUT}, [terminal] * 3
+            if sys.platform == "linux":
+                os.setsid()
+                fcntl.ioctl(os.dup(terminal), termios.TIOCSCTTY, 0)  # CRIU wants a session's leader to hold its terminal.
         else:
             stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
             self._input, self._outputs = stdin[1], {stdout[0]: OUTPUT, stderr[0]: ERRORS}
@@ -71,8 +90,8 @@ class _Relay:
             stdout=theirs[1],
             stderr=theirs[2],
             env=os.environ | spec["env"],
-            start_new_session=True,
-            preexec_fn=(lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)) if spec["size"] else None,
+            start_new_session=not spec["size"],
+            preexec_fn=_take_terminal if spec["size"] else None,
         )
         for fd in set(theirs):
             os.close(fd)
@@ -81,6 +100,9 @@ class _Relay:
     def _signal(self, number: int) -> None:
         with suppress(OSError):
             os.killpg(self._agent.pid, number)
+
+    def _mode_codes(self) -> bytes:
+        return b"".join(b"\x1b[?" + mode + value for mode, value in self._modes.items())
 
     def run(self) -> None:
         while True:
@@ -94,7 +116,7 @@ class _Relay:
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._signal(signal.SIGCONT)
                 send(link, HELLO, (b"t" if self._spec["size"] else b"p") + self._spec["token"].encode())
-                send(link, OUTPUT, b"".join(b"\x1b[?" + mode + value for mode, value in self._modes.items()))
+                send(link, OUTPUT, self._mode_codes())
                 code = self._carry(link)
                 send(link, EXIT, b"%d" % (code if code >= 0 else 128 - code))
                 while link.recv(1 << 16):  # Closing with input unread could discard the output that is on its way.
@@ -108,13 +130,23 @@ class _Relay:
             writers = [self._input] if self._input is not None and (self._typed or self._ending) else []
             readable, writable, _ = select.select(readers, writers, [], 0.1)
             for fd in readable:
-                self._forward(link, fd) if fd in self._outputs else self._obey(*receive(link))
+                self._forward(link, fd) if fd in self._outputs else self._obey(link, *receive(link))
             if writable:
                 self._type(writable[0])
+            if self._spec["size"] and not readable:
+                self._report_stop(link)
         for _ in range(64):  # What it left running may never stop writing.
             for fd in select.select(list(self._outputs), [], [], 0)[0]:
                 self._forward(link, fd)
         return code
+
+    def _report_stop(self, link: socket.socket) -> None:
+        stop = None
+        with suppress(ChildProcessError, AttributeError):  # It has ended; or this is macOS, before Python 3.13.
+            stop = os.waitid(os.P_PID, self._agent.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+        self._stopped_for = self._stopped_for + 1 if stop else 0
+        if stop and self._stopped_for == (_TURNS if stop.si_status == signal.SIGSTOP else 1):
+            send(link, STOPPED)
 
     def _forward(self, link: socket.socket, fd: int) -> None:
         try:
@@ -130,7 +162,7 @@ class _Relay:
             self._modes |= dict(_MODE.findall(data))
         send(link, self._outputs[fd], data)
 
-    def _obey(self, kind: bytes, data: bytes) -> None:
+    def _obey(self, link: socket.socket, kind: bytes, data: bytes) -> None:
         if self._input is None:
             return
         if kind == INPUT and self._spec["size"]:
@@ -138,6 +170,11 @@ class _Relay:
         elif kind == INPUT:
             self._typed += data
             self._ending = not data
+        elif kind == CONTINUE:
+            self._stopped_for = 0
+            send(link, OUTPUT, self._mode_codes())
+            self._signal(signal.SIGCONT)
+            self._signal(signal.SIGWINCH)
         elif kind == SIZE and self._spec["size"]:
             fcntl.ioctl(self._input, termios.TIOCSWINSZ, data)
             self._signal(signal.SIGWINCH)  # Even for the same size: a revived agent has a blank screen to draw on.
