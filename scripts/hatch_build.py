@@ -1,4 +1,4 @@
-"""Compile the one C file into the wheel. Without a compiler it still works, and `shepherd doctor` says what it lacks."""
+"""Compile the preloaded library into the wheel. Without a compiler it still works, and `doctor` says what it lacks."""
 
 import os
 import shlex
@@ -16,9 +16,10 @@ class Shim(BuildHookInterface):
         if sys.platform != "linux":
             return
         source = Path(self.root, "src/shepherd/sandbox/kernel/rename.c")
+        sources = [source, source.with_name("dumpable.c")]
         compiler = shlex.split(os.environ.get("CC", "cc"))
         try:
-            subprocess.run([*compiler, "-O2", "-shared", "-fPIC", "-o", source.with_suffix(".so"), source], check=True)
+            subprocess.run([*compiler, "-O2", "-shared", "-fPIC", "-o", source.with_suffix(".so"), *sources], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"rename.so was not built ({error}). Runs will be unable to rename some directories.")
             return

@@ -1,10 +1,10 @@
 """Servers that keep a count in memory, and the commands that start and ask them."""
 
-import os
-import shutil
 import sys
 
 from support import need
+
+from shepherd.sandbox.checkpoint import program
 
 PYTHON = """
 import http.server, sqlite3, threading
@@ -35,7 +35,10 @@ require("http").createServer(answer).listen(3000, "127.0.0.1");
 
 
 def need_criu():
-    need(shutil.which(os.environ.get("SHEPHERD_CRIU") or "criu"), "CRIU")
+    try:
+        program.path()
+    except program.Missing as missing:
+        need(False, f"CRIU ({missing})")
 
 
 def listening(port):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from shepherd.admin import remedies
 from shepherd.errors import ShepherdError
 from shepherd.runtime import internal
 from shepherd.runtime.tasks.handles import GitRepo
@@ -16,19 +17,16 @@ from shepherd.runtime.tasks.task import task
 from shepherd.runtime.workspace import Workspace, workspace
 from shepherd.sandbox import backends, confine
 from shepherd.sandbox.cache import budget, trim
+from shepherd.sandbox.checkpoint import program
 from shepherd.sandbox.kernel import landlock
 from shepherd.store import cache, location, migrate
 from shepherd.store.files import checkout
 from shepherd.store.store import Store
-from shepherd.trace.grants import ReadWrite
+from shepherd.trace.grants import Policy, ReadWrite
 
 _PYTHON = f"{shlex.quote(sys.executable)} -S -c"
 _SERVER = "import socket, time; s = socket.create_server(('127.0.0.1', 8000)); time.sleep(60)"
-_USER_NAMESPACES = (
-    "Allow them: `sudo sysctl user.max_user_namespaces=15000 kernel.apparmor_restrict_unprivileged_userns=0`. "
-    "Give a container `--security-opt seccomp=unconfined --security-opt apparmor=unconfined "
-    "--security-opt systempaths=unconfined`."
-)
+MEMORY = "servers' memory"
 
 
 class Finding(NamedTuple):
@@ -42,26 +40,14 @@ def examine(root: str, store: str | None) -> Iterator[Finding]:
     directory = location.find(Path(root).resolve(), store)
     if migrate.destination(Path(root).resolve(), directory):
         yield Finding("a safe store", False, f"`git clean -x` would delete {directory}", "Move it: `shepherd migrate`.")
-    with _scratch(directory) as project:
-        with workspace(project, backend="overlay", store=project / "store") as ws:
-            reason = backends.why_no_overlay(internal.history(ws).store)
-            if reason is None:
-                yield from _overlay(ws)
-            else:
-                remedy = (
-                    _USER_NAMESPACES
-                    if "mount overlay" not in reason
-                    else "Set XDG_CACHE_HOME to a directory on ext4, XFS or Btrfs."
-                )
-                yield Finding(
-                    "overlay backend", False, reason, remedy if sys.platform == "linux" else "Use a Linux virtual machine."
-                )
-        with workspace(project, backend="copy", store=project / "store") as ws:
-            remedy = "Use Linux 6.7 or later with `landlock` in its `lsm=` boot option, or run with --unenforced."
-            yield _tried("copy backend", _jail, ws, remedy)
-            yield _caches(internal.history(ws).store)
+    with trial_workspace(directory) as ws:
+        refusal = why_no_overlay(ws)
+        yield from [refusal] if refusal else _overlay(ws)
+        with workspace(ws.root, backend="copy", store=ws.root / "store", unenforced=True) as plain:
+            yield _copy(plain)
+            yield _caches(internal.history(plain).store)
     yield Finding("hard links", False, "a fork or a revert makes separate files of them", "Use symbolic links.")
-    if reason:
+    if refusal:
         remedy = "The overlay backend has it."
         yield Finding("live state", False, "servers are restarted and bodies replayed; forks share the host's ports", remedy)
         yield Finding("packages and images", False, "there is no private system root", remedy)
@@ -74,17 +60,19 @@ def _caches(store: Store) -> Finding:
     if store.cache.directory != cache.beside(store.directory):
         return Finding("caches", True, f"in {cache.shared()}, within {budget.limit() >> 20:,} MiB for all projects")
     detail = f"beside the store, since {cache.shared()} cannot hold an overlay"
-    return Finding("caches", False, detail, "Set XDG_CACHE_HOME to a directory on ext4, XFS or Btrfs.")
+    return Finding("caches", False, detail, remedies.OTHER_FILESYSTEM)
 
 
 @contextmanager
-def _scratch(store: Path) -> Iterator[Path]:
+def trial_workspace(store: Path) -> Iterator[Workspace]:
+    """One on the overlay backend, as near to `store` as can be written."""
     near = next((path for path in (store, *store.parents) if path.is_dir() and os.access(path, os.W_OK)), None)
     top = Path(tempfile.mkdtemp(prefix=".shepherd-doctor-", dir=near))
     try:
         for name in ("open", "closed", "open/old"):
             (top / name).mkdir()
-        yield top
+        with workspace(top, backend="overlay", store=top / "store") as ws:
+            yield ws
     finally:
         if location.has_store(top / "store"):
             trim.drop(cache.Cache.of(top / "store"))
@@ -98,13 +86,35 @@ def _tried(name: str, trial: Callable[[Workspace], tuple[bool, str]], ws: Worksp
         return Finding(name, False, error.cause, remedy)
 
 
-def _overlay(ws: Workspace) -> Iterator[Finding]:
+def why_no_overlay(ws: Workspace) -> Finding | None:
+    reason = backends.why_no_overlay(internal.history(ws).store)
+    return Finding("overlay backend", False, reason, remedies.for_overlay(reason)) if reason else None
+
+
+def _copy(ws: Workspace) -> Finding:
+    remedy = "Use Linux 6.7 or later with `landlock` in its `lsm=` boot option, or run with --unenforced."
+    gaps = "; ".join(confine.gaps(Policy.of({".": True})))
+    if not confine.mechanism():
+        return Finding("copy backend", False, f"it cannot enforce {gaps}", remedy)
+    found = _tried("copy backend", _jail, ws, remedy)
+    if gaps and found.works:
+        return found._replace(works=False, detail=f"{found.detail}. Runs need --unenforced, for {gaps}")
+    return found
+
+
+def basics(ws: Workspace) -> Iterator[Finding]:
     yield _tried("overlay backend", _jail, ws, "Use Linux 6.2 or later, with `landlock` in its `lsm=` boot option.")
     yield _tried("renaming directories", _rename, ws, "Install a C compiler, then reinstall Shepherd.")
+
+
+def memory(ws: Workspace) -> Finding:
+    return _tried(MEMORY, _criu, ws, "Run `shepherd setup`. It gets a CRIU that works here, and needs no root.")
+
+
+def _overlay(ws: Workspace) -> Iterator[Finding]:
+    yield from basics(ws)
     yield _tried("task processes", _revive, ws, "Free some memory, or raise SHEPHERD_PARKED_MB.")
-    yield _tried(
-        "servers' memory", _criu, ws, "Put CRIU 4.2 or later on PATH. Shepherd's `scripts/get-criu DIR` fetches it."
-    )
+    yield memory(ws)
     yield _tried("installing packages", _system, ws, "Give runs an image: image=PATH, or --image PATH.")
     yield _tried("a second user id", _second_user, ws, "Run Shepherd as root, and grant System.")
 
@@ -116,10 +126,11 @@ def _jail(ws: Workspace) -> tuple[bool, str]:
         return False, f"a step went wrong: {run.head.outcome.stderr.strip()}"
     how = "Seatbelt" if confine.MAC else f"Landlock {landlock.abi()}"
     if ws.backend == "overlay":
-        how = f"read-only mounts, {how if confine.mechanism() else 'no Landlock'}"
+        how = f"read-only mounts, {how if 'files' in landlock.covers() else 'no Landlock'}"
     elif not confine.MAC:
-        lacks = [what for what in landlock.SINCE if what not in landlock.covers()]
+        lacks = [what.replace("files", "truncation") for what in landlock.SINCE if what not in landlock.covers()]
         how += f", which does not cover {', '.join(['chmod', 'touch', 'a read-only part of a writable directory', *lacks])}"
+        how += "; it refuses every rename between directories" if landlock.abi() == 1 else ""
     return True, f"forked a run, and refused a write ({how})"
 
 
@@ -144,12 +155,16 @@ def _revive(ws: Workspace) -> tuple[bool, str]:
 
 
 def _criu(ws: Workspace) -> tuple[bool, str]:
-    run = ws.open()
-    run.sh(f"{_PYTHON} {shlex.quote(_SERVER)} &")
+    try:
+        path = program.path()
+    except program.Missing as missing:
+        return False, f"servers are restarted instead: {missing}"
+    run, name = ws.open(), f"CRIU {program.version(path)}"
+    run.sh(f"{_PYTHON} {shlex.quote(_SERVER)} & until (: <>/dev/tcp/127.0.0.1/8000) 2>/dev/null; do sleep 0.02; done", 60)
     fork = run.fork()
     if fork.restored.processes == "memory" and not fork.sh("exec 3<>/dev/tcp/127.0.0.1/8000").exit_code:
-        return True, "CRIU dumped and restored a listening server"
-    return False, f"servers are restarted instead: {internal.record(fork).info.restored.why}"
+        return True, f"{name} dumped and restored a listening server"
+    return False, f"servers are restarted instead, as {name} at {path} fails here: {internal.record(fork).info.restored.why}"
 
 
 def _system(ws: Workspace) -> tuple[bool, str]:
@@ -165,5 +180,5 @@ def _second_user(ws: Workspace) -> tuple[bool, str]:
         works,
         "a command with a System grant became another user"
         if works
-        else "PostgreSQL, and packages that add a user, will not work",
+        else "su, sshd and packages that add a user will not work",
     )

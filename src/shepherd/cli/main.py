@@ -66,6 +66,7 @@ GROUPS = {
     },
     "Set up and maintain": {
         "mcp": "serve a run's tools to an MCP client",
+        "setup": "get CRIU, so that forks keep their servers' memory",
         "doctor": "say what works on this machine, and how to fix the rest",
         "check": "look for damage in the store",
         "gc": "free what no run needs",

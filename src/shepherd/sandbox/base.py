@@ -45,8 +45,11 @@ class Backend(Protocol):
     def launch(self, argv: list[str], env: dict[str, str], fds: Sequence[int]) -> None:
         """Start a task process that can enter these sandboxes, with `fds` as descriptors 1, 2, 3."""
 
-    def enforcement(self, start: Start) -> dict[str, Any]:
-        """What a run that begins so will be held to. Raises if its grants cannot be enforced."""
+    def enforcement(self, start: Start, user: str | None = None) -> dict[str, Any]:
+        """What a run that begins so will be held to. Raises if its grants cannot be enforced.
+
+        `user` is the `Sandbox.user` of the run that it continues, if there is one.
+        """
 
 
 class Service(Protocol):
@@ -78,6 +81,10 @@ class Sandbox(ABC):
         self.restored = "none"
         # Why they did not come back with their memory.
         self.why_restored: str | None = None
+        # The same for each process: its `pid` now, its `command`, `how` and `why`.
+        self.fates: list[dict[str, Any]] = []
+        # The id that commands have, where a backend can choose: "own", or "root" for 0. It is set before coming up.
+        self.user = "own"
         # Whether anything ran since the last capture, and whether anything is still running.
         self.dirty = self.busy = False
         self.services: list[Service] = []
@@ -145,7 +152,7 @@ class Sandbox(ABC):
         return None
 
     def tcp_socket_if_up(self) -> socket.socket | None:
-        """As `tcp_socket`, from any thread, or `None` if the sandbox would have to come up."""
+        """A `wire.dialer` in the run's network, from any thread, or `None` if the sandbox would have to come up."""
         return None
 
     def _failure(self, error: OSError) -> ShepherdError:

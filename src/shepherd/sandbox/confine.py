@@ -25,16 +25,17 @@ def system_paths() -> tuple[str, ...]:
 def mechanism() -> str | None:
     if MAC:
         return "seatbelt" if os.path.exists(seatbelt.EXECUTABLE) else None
-    return "landlock" if "files" in landlock.covers() else None
+    return "landlock" if landlock.abi() else None
 
 
 def gaps(policy: Policy) -> list[str]:
     """The parts of a policy that this host cannot enforce without mounts."""
     if mechanism() is None:
-        return ["files and network: this host has neither Landlock (Linux 6.2 or later) nor Seatbelt"]
+        return ["files and network: this host has neither Landlock (Linux 5.13 or later) nor Seatbelt"]
     if MAC:
         return []
     found = [] if "tcp" in landlock.covers() else ["network: Landlock refuses connections only from Linux 6.7"]
+    found += [] if "files" in landlock.covers() else ["files in full: Landlock refuses to truncate one only from Linux 6.2"]
     writable = [path for path, can in policy.paths if can]
     holes = [path for path, can in policy.paths if not can and any(within(path, outer) for outer in writable)]
     return found + [f"{path} as read-only: Landlock cannot close a part of a writable directory" for path in holes]
@@ -43,7 +44,7 @@ def gaps(policy: Policy) -> list[str]:
 def require(policy: Policy) -> None:
     if missing := gaps(policy):
         hint = "Use the overlay backend (see `shepherd doctor`), or go without: unenforced=True, or --unenforced."
-        raise ShepherdError(f"The copy backend cannot enforce {missing[0]}.", hint)
+        raise ShepherdError(f"The copy backend cannot enforce {'; nor '.join(missing)}.", hint)
 
 
 def enforcement(start: Start, *, unenforced: bool) -> dict[str, Any]:
@@ -55,7 +56,8 @@ def enforcement(start: Start, *, unenforced: bool) -> dict[str, Any]:
     how = mechanism()
     network = how if MAC or "tcp" in landlock.covers() else None
     most = limits.current()._asdict()
-    return {"backend": "copy", "files": how, "network": network, "unenforced": gaps(start.policy), "limits": most}
+    found = {"backend": "copy", "files": how, "network": network, "unenforced": gaps(start.policy)}
+    return found | {"user": "own", "limits": most}
 
 
 def readable_except(path: str, hidden: Iterable[str]) -> list[str]:
@@ -69,10 +71,14 @@ def readable_except(path: str, hidden: Iterable[str]) -> list[str]:
     return [found for name in names for found in readable_except(name, inner)]
 
 
+def profile(rules: Rules) -> str:
+    return seatbelt.profile(rules["paths"], rules["ports"], online=bool(rules["policy"]["hosts"]))
+
+
 def apply(rules: Rules) -> None:
     """Confine the calling thread (on macOS, the process) and all that it starts."""
     if MAC:
-        seatbelt.apply(seatbelt.profile(rules["paths"], rules["ports"]))
+        seatbelt.apply(profile(rules))
         return
     if mechanism():
         closed = [path for path, can in rules["paths"] if can is None and os.path.lexists(path)]

@@ -79,51 +79,83 @@ class Keeper:
         self._channel.close()
 
 
-class Zygote:
-    def __init__(self) -> None:
-        self.owner = os.getpid()
+class Keepers:
+    """A source of keepers: one zygote, at the other end of `channel`."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
         self._lock = threading.RLock()
         self._spares: list[Keeper] = []
         self._taken = 0
-        self.process, self._channel = start("shepherd.sandbox.keeper.zygote")
-        try:
-            if not (refusal := wire.receive(self._channel)[0]):
-                _map_ids(self.process.pid)
-                wire.send(self._channel, None)
-                refusal = wire.receive(self._channel)[0]
-        except (OSError, EOFError) as error:
-            refusal = str(error) or "its helper process ended"
-        if refusal:
-            self._channel.close()
-            self.process.wait()
-            raise Unavailable(f"This host refuses a user namespace ({refusal}).", "Run `shepherd doctor`.")
 
     def _send(self, request: dict[str, Any], fds: Sequence[int]) -> None:
         with self._lock:
             wire.send(self._channel, request, fds)
 
-    def new_keeper(self) -> Keeper:
+    def _ask_for(self, op: str, **arguments: Any) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._send({"op": "keeper"}, [theirs.fileno()])
-        return Keeper(ours)
+            self._send({"op": op, **arguments}, [theirs.fileno()])
+        return ours
 
     def keeper(self) -> Keeper:
         """A keeper whose namespaces were, if possible, made ahead of time."""
         with self._lock:
             self._taken += 1
-            return self._spares.pop(0) if self._spares else self.new_keeper()
+            return self._spares.pop(0) if self._spares else Keeper(self._ask_for("keeper"))
 
     def prepare(self, home: Callable[[], dict[str, Any]]) -> None:
         """Have the next keepers made, while the caller continues. With two, one is ready even for forks in a row."""
         with self._lock:
             while len(self._spares) < (2 if self._taken > 3 else 1):
-                self._spares.append(spare := self.new_keeper())
+                self._spares.append(spare := Keeper(self._ask_for("keeper")))
                 spare.post("warm", home=home())
+
+
+class Zygote(Keepers):
+    """In its keepers the user is 0."""
+
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self.process, channel = start("shepherd.sandbox.keeper.zygote")
+        super().__init__(channel)
+        self._nested: Keepers | None = None
+        try:
+            if not (refusal := wire.receive(channel)[0]):
+                _map_ids(self.process.pid)
+                wire.send(channel, None)
+                refusal = wire.receive(channel)[0]
+        except (OSError, EOFError) as error:
+            refusal = str(error) or "its helper process ended"
+        if refusal:
+            channel.close()
+            self.process.wait()
+            raise _refused(refusal)
+
+    def as_user(self) -> Keepers:
+        """Keepers in which the user has their own id."""
+        if os.geteuid() == 0:
+            return self
+        with self._lock:
+            if self._nested is None:
+                channel = self._ask_for("nest", ids=(os.geteuid(), os.getegid()))
+                try:
+                    refusal = wire.receive(channel)[0]
+                except (OSError, EOFError):
+                    refusal = "its helper process ended"
+                if refusal:
+                    channel.close()
+                    raise _refused(refusal)
+                self._nested = Keepers(channel)
+            return self._nested
 
     def launch(self, argv: list[str], env: dict[str, str], fds: Sequence[int]) -> None:
         """Start a program in the user namespace, with `fds` as its descriptors 1, 2, 3 and so on."""
         self._send({"op": "launch", "argv": argv, "env": env}, fds)
+
+
+def _refused(why: str) -> Unavailable:
+    return Unavailable(f"This host refuses a user namespace ({why}).", "Run `shepherd doctor`.")
 
 
 def _map_ids(pid: int) -> None:

@@ -7,6 +7,8 @@ the driver passes in stays out of the store.
 import os
 import re
 import shlex
+import string
+import sys
 from functools import lru_cache
 
 COMMAND, STATE, DUMP = "command", "state", "dump"
@@ -20,6 +22,8 @@ _IF_LOST = (
     r"""'The working directory %s no longer exists, so nothing was run.\nBegin the next command with: cd %q\n' """
     '"$__sp_lost" "$__sp_root" >&2; builtin exit 1; }; fi; '
 )
+# Before bash 4, as on macOS, `declare -p` gives declarations only of the variables that it is given by name.
+_BY_NAME = "builtin declare -p " + " ".join(f'"${{!{letter}@}}"' for letter in string.ascii_letters + "_")
 # $1 is the exchange directory and $2 the root. It is all one line, so errors count from line 1.
 _SCRIPT = (
     '__sp_x=$1 __sp_root=$2 __sp_cwd=$3; set --; declare -p >"$__sp_x/dump"; '
@@ -50,8 +54,13 @@ _DIRECTORY = b"\n#cwd\n"
 _AFTER_CD = b"; OLDPWD=$__sp_old\n"
 
 
+def _script_by_name() -> str:
+    return re.sub(r"(?:builtin )?declare -p(?=[ ;])", lambda _: f"{{ {_BY_NAME}; }} 2>/dev/null", _SCRIPT)
+
+
 def argv(bash: str, exchange: str, root: str, cwd: str | None) -> list[str]:
-    return [bash, "--noprofile", "--norc", "-c", _SCRIPT, "bash", exchange, root, cwd or ""]
+    script = _script_by_name() if bash == "/bin/bash" and sys.platform == "darwin" else _SCRIPT
+    return [bash, "--noprofile", "--norc", "-c", script, "bash", exchange, root, cwd or ""]
 
 
 def script(state: bytes) -> bytes:

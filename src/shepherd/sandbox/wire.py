@@ -8,9 +8,19 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-NOTES, FAILURE = "notes", "failure"  # A keeper writes one of these files last, in a process image.
+NOTES, FAILURE = "notes", "failure"  # A keeper writes one of these last in an image: it is complete, or never will be.
 _FLAGS = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 _ROOM = socket.CMSG_SPACE(16 * 4)
+
+
+def dialer() -> socket.socket:
+    """A TCP socket that can reach both loopback addresses, or only IPv4's on a host that has no other."""
+    try:
+        made = socket.socket(socket.AF_INET6)
+    except OSError:
+        return socket.socket()
+    made.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    return made
 
 
 def send_bytes(channel: socket.socket, body: bytes, fds: Sequence[int] = ()) -> None:

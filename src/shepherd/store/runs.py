@@ -45,8 +45,9 @@ class Restoration(NamedTuple):
     task: Any = None
     processes: Any = None
     why: str | None = None
+    each: list[dict[str, Any]] | None = None  # For each process: its `pid`, `command`, `how` and `why`.
 
-    def to_json(self) -> dict[str, str]:
+    def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in self._asdict().items() if value is not None}
 
 

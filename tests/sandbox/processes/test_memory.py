@@ -138,7 +138,7 @@ def test_images_share_pages_and_each_stands_alone(ws):
     for _ in range(3):
         ask(run)
     *earlier, last = [image_of(ws, commit) for commit in run.trace[2:]]
-    whole, own = (sum(file.stat().st_size for file in image.glob("pages-*")) for image in (earlier[0], last))
+    whole, own = (sum(file.stat().st_size for file in image.glob("*/pages-*")) for image in (earlier[0], last))
     assert 0 < own < whole / 3
     for image in earlier:
         shutil.rmtree(image)
@@ -176,7 +176,7 @@ def test_there_is_no_new_image_until_something_has_run(ws):
 def test_a_damaged_image_means_a_restart(ws, time_kept, why):
     run = ws.open()
     servers.start_python(run)
-    for file in image_of(ws, run.head).glob("pages-*"):
+    for file in image_of(ws, run.head).glob("*/pages-*"):
         before = file.stat()
         file.write_bytes(b"")
         os.utime(file, (before.st_atime, before.st_mtime + (-1 if time_kept else 9)))

@@ -1,7 +1,5 @@
 """With no image, processes start again from the commit's record. Every backend does this."""
 
-import glob
-import os
 import shutil
 import time
 
@@ -127,25 +125,3 @@ def test_a_server_that_hid_its_arguments_is_restarted_with_them(ws, no_criu):
     run = ws.open()
     run.sh(f"redis-server --port 7000 --appendonly yes --dir src & {servers.listening(7000)}; redis-cli -p 7000 set kept 7")
     assert run.fork().sh("redis-cli -p 7000 get kept").stdout == "7\n"
-
-
-@pytest.mark.slow
-@pytest.mark.namespaces
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root gives a run a second user id")
-def test_postgresql_keeps_its_data(ws):
-    programs = need(glob.glob("/usr/lib/postgresql/*/bin"), "PostgreSQL")[0]
-    run, as_owner = ws.open(ws.repo(), ws.system()), "setpriv --reuid=65534 --regid=65534 --clear-groups"
-    run.sh(f"mkdir /tmp/pg; chown 65534 /tmp/pg; cd /tmp/pg; {as_owner} {programs}/initdb --no-sync -U me data")
-    run.sh(f"{as_owner} {programs}/pg_ctl -D data -o '-k /tmp' -l log start")
-
-    def sql(where, text):
-        result = where.sh(f"{programs}/psql -h /tmp -U me -d postgres -qAtc '{text}'")
-        assert result.exit_code == 0, result.stderr
-        return result.stdout.split()
-
-    sql(run, "create table kept as select 1 as n")
-    fork = run.fork()
-    assert sql(fork, "insert into kept values (2); select n from kept") == ["1", "2"]
-    assert sql(run, "select n from kept") == ["1"]
-    assert fork.restored.processes == "restarted"
-    assert "System V" in why(fork)

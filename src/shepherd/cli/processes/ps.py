@@ -1,10 +1,12 @@
 """List a run's background processes."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from shepherd.cli import output, running
 from shepherd.runtime import internal
-from shepherd.sandbox.checkpoint.images import why_no_memory
+from shepherd.sandbox.checkpoint.images import why_no_memory, without_memory
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,15 +16,44 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     ws = running.workspace(args)
     chosen = ws.get(args.run or running.newest(ws))
-    found, why = chosen.processes(), why_no_memory(internal.history(ws).store, chosen.head)
-    width = (columns := output.columns()) and max(columns - 30, 20)
-    rows = [
-        [str(one.pid), str(one.parent or "-"), ",".join(map(str, one.ports)) or "-", output.line(" ".join(one.argv), width)]
+    found, store, head = chosen.processes(), internal.history(ws).store, chosen.head
+    why, doomed = why_no_memory(store, head), without_memory(store, head)
+    fates = internal.record(chosen).info.restored.each or []
+    came_back = {fate["pid"]: fate for fate in fates if fate["how"] != "lost"}
+    lost = [fate for fate in fates if fate["how"] == "lost"]
+    described: list[dict[str, Any]] = [
+        one._asdict() | {"restored": fate.get("how"), "why_restored": fate.get("why"), "why_no_memory": doomed.get(one.pid)}
         for one in found
+        for fate in [came_back.get(one.pid, {})]
     ]
-    text = output.table(rows, ["PID", "PARENT", "PORTS", "COMMAND"]) if rows else ""
-    output.result(args, {"processes": [one._asdict() for one in found], "why_no_memory": why}, text)
-    if not args.json and not found:
+    output.result(args, {"processes": described, "why_no_memory": why, "lost": lost}, _table(described) if found else "")
+    if args.json:
+        return
+    if not found:
         output.note(f"{output.clean(chosen.name)} has no background processes.")
-    elif not args.json and why:
-        output.note(f"A fork or a revert restarts them, without their memory: {output.line(why)}.", "yellow")
+    for pids, reason in _by_reason({one["pid"]: one["why_restored"] for one in described}):
+        output.note(f"Restarted {pids}: {reason}.")
+    for fate in lost:
+        output.note(f"Lost `{output.line(fate['command'])}`: {output.line(fate['why'])}.", "yellow")
+    for pids, reason in _by_reason(doomed):
+        which = "them" if len(doomed) >= len(found) and len(set(doomed.values())) == 1 else pids
+        output.note(f"A fork or a revert restarts {which}, without their memory: {reason}.", "yellow")
+
+
+def _table(described: list[dict[str, Any]]) -> str:
+    width = (columns := output.columns()) and max(columns - 42, 20)
+    table = {
+        "PID": [str(one["pid"]) for one in described],
+        "PARENT": [str(one["parent"] or "-") for one in described],
+        "PORTS": [",".join(map(str, one["ports"])) or "-" for one in described],
+        "CAME BACK": [one["restored"] or "-" for one in described],
+        "COMMAND": [output.line(" ".join(one["argv"]), width) for one in described],
+    }
+    if not any(one["restored"] for one in described):
+        del table["CAME BACK"]
+    return output.table(list(map(list, zip(*table.values(), strict=True))), list(table))
+
+
+def _by_reason(reasons: Mapping[int, str | None]) -> Iterator[tuple[str, str]]:
+    for reason in dict.fromkeys(filter(None, reasons.values())):
+        yield ", ".join(str(pid) for pid, own in reasons.items() if own == reason), output.line(reason)

@@ -138,9 +138,7 @@ def _tell(ws: Workspace, pace: float) -> dict[str, Any]:
         _say(f"That token was never in a file. The server's process came back as it was at step {good}, memory and all.")
     else:
         how = reports.restored(internal.record(retry)) or "no processes"
-        _say(
-            f"The server's memory did not come back on this machine. Restored: {how}. `shepherd doctor` says what it needs."
-        )
+        _say(f"The server's memory did not come back on this machine. Restored: {how}. To fix that, run: shepherd setup")
     time.sleep(8 * pace)
 
     _heading("5. Apply the fork. Only now do the project's own files change")

@@ -72,7 +72,7 @@ def branch(
     info = info._replace(
         handlers=tuple(dict.fromkeys([*info.handlers, *(one.name for one in handlers if one.required)])),
         source=Source(source.id, commit.id, how),
-        enforced=session.backend.enforcement(history.start(source._replace(info=info))),
+        enforced=session.backend.enforcement(history.start(source._replace(info=info)), old.enforced.get("user", "root")),
     )
     stem = f"{source.name.partition('-fork')[0]}-{how}"
     history.store.add_run(run, name, stem, commit.id, "paused" if start.task else "open", info)

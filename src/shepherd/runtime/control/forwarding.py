@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import socket
+import sys
 import tempfile
 import threading
 from contextlib import suppress
@@ -12,6 +13,7 @@ from contextlib import suppress
 from shepherd.errors import ShepherdError
 from shepherd.runtime.control.dispatcher import Dispatcher
 from shepherd.runtime.engine.driver import Driver
+from shepherd.sandbox import wire
 
 
 class Forward:
@@ -46,12 +48,34 @@ class Forward:
         with tempfile.TemporaryDirectory() as directory, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as receiver:
             receiver.bind(f"{directory}/socket")
             self._dispatcher.call(self._run, Driver.dial, directory)
-            return socket.socket(fileno=socket.recv_fds(receiver, 1, 1)[1][0])
+            made = socket.socket(fileno=socket.recv_fds(receiver, 1, 1)[1][0])
+        if sys.platform != "darwin":
+            return made
+        made.close()  # macOS can empty a socket whose sender closed it in flight. Runs there have the host's network.
+        return wire.dialer()
+
+    def _connect(self) -> socket.socket:
+        """To the port on IPv4's loopback, or else on IPv6's, where alone a server for `localhost` may listen."""
+        try:
+            return self._connected("::ffff:127.0.0.1")
+        except ConnectionRefusedError as refused:
+            try:
+                return self._connected("::1")
+            except OSError:
+                raise refused from None
+
+    def _connected(self, address: str) -> socket.socket:
+        inner = self._socket()
+        try:
+            inner.connect((address if inner.family == socket.AF_INET6 else "127.0.0.1", self._inside))
+        except OSError:
+            inner.close()
+            raise
+        return inner
 
     def _serve(self, outer: socket.socket) -> None:
         try:
-            with outer, self._socket() as inner:
-                inner.connect(("127.0.0.1", self._inside))
+            with outer, self._connect() as inner:
                 self._open.add(inner)
                 (upward := threading.Thread(target=_pump, args=(outer, inner), daemon=True)).start()
                 _pump(inner, outer)

@@ -77,6 +77,7 @@ class Driver:
         trace, first, start = self._history.trace(record), self._history.first(record), self._history.start(record)
         self.recorder = Recorder(self._store, session.backend, run, trace, first, start)
         self.recorder.handlers, session.has_driven = session.binding(run).handlers, True
+        self.recorder.sandbox.user = record.info.enforced.get("user", "root")  # Runs from before it was recorded had 0.
         self.recorder.listeners.append(self._committed)
         self.policy: Policy = self.recorder.start.policy
         self.execution: Execution | None = None
@@ -117,7 +118,8 @@ class Driver:
     def _note_processes(self) -> None:
         sandbox = self.recorder.sandbox
         if sandbox.restored != "none":
-            self._note_restored(self._restored._replace(processes=sandbox.restored, why=sandbox.why_restored or ""))
+            how = self._restored._replace(processes=sandbox.restored, why=sandbox.why_restored or "", each=sandbox.fates)
+            self._note_restored(how)
 
     def _note_restored(self, how: Restoration) -> None:
         if how != self._restored:

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import select
 import socket
 import sys
 import threading
@@ -41,6 +42,8 @@ class Parked:
         try:
             with self._lock, theirs:
                 wire.send(self._channel, message, [theirs.fileno(), 1, 2])
+                if sys.platform == "darwin":  # It can empty a socket whose only descriptor is in flight.
+                    select.select([ours], [], [], 30)
             meanwhile()
             return ours, wire.receive(ours)[0]
         except (OSError, EOFError):

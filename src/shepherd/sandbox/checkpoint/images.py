@@ -1,22 +1,21 @@
-"""The cache of process images, and the CRIU that makes them.
+"""The cache of process images.
 
 An image is a directory that a record of processes names. Its writer holds a lock on it, and so do its
 readers. Images hold whole memories, secrets too: they are closed to other users, and never exported.
 """
 
 import fcntl
+import marshal
 import os
-import re
-import shlex
 import shutil
-import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from typing import Any
 
 from shepherd.sandbox import limits
+from shepherd.sandbox.checkpoint import processes
+from shepherd.sandbox.checkpoint.program import Missing, find_criu
 from shepherd.sandbox.wire import FAILURE, NOTES
 from shepherd.store.cache import overlay_name
 from shepherd.store.store import Store
@@ -25,10 +24,6 @@ from shepherd.trace.objects import load_record
 
 MAX_MEGABYTES = 8192
 _TRIM_EVERY = 20  # Seconds.
-
-
-class Missing(Exception):
-    """There is no image. The text says why."""
 
 
 class Images:
@@ -50,9 +45,10 @@ class Images:
 
     def is_damaged(self, name: str) -> bool:
         """Whether a file of an image was written after its notes, which come last."""
-        with suppress(OSError), os.scandir(f"{self.directory}/{name}") as listing:
+        with suppress(OSError):
             done = os.stat(f"{self.directory}/{name}/{NOTES}").st_mtime_ns
-            return any(item.name.endswith(".img") and item.stat().st_mtime_ns > done for item in listing)
+            files = (f"{top}/{file}" for top, _, names in os.walk(f"{self.directory}/{name}") for file in names)
+            return any(os.stat(file).st_mtime_ns > done for file in files)
         return False
 
     @contextmanager
@@ -86,8 +82,10 @@ class Images:
                     counted.add(found.st_ino)
 
     @contextmanager
-    def read(self, name: str) -> Iterator[int]:
-        """An image's directory, once its dump has ended."""
+    def of(self, record: processes.Report) -> Iterator[tuple[int, dict[str, Any]]]:
+        """The directory and the notes of a record's image, once its dump has ended."""
+        if not (name := record.get("image")):
+            raise Missing("they were recorded with no image")
         path = f"{self.directory}/{name}"
         try:
             fd = os.open(path if name.isalnum() else "", os.O_RDONLY)
@@ -101,25 +99,51 @@ class Images:
                 raise Missing("their dump was cut off")
             if self.is_damaged(name):
                 raise Missing("their image was changed in the cache")
-            yield fd
+            yield fd, _notes(f"{path}/{NOTES}")
         finally:
             os.close(fd)
 
 
-def why_no_memory(store: Store, commit: Commit) -> str | None:
-    """Why a commit's processes would not come back with their memory. `None` if it has an image, or no process."""
+def _notes(path: str) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            notes: dict[str, Any] = marshal.loads(file.read())
+        if "groups" not in notes:
+            raise Missing("their image is from an earlier version of Shepherd")
+    except (OSError, EOFError, ValueError, TypeError):
+        raise Missing("their image is damaged") from None
+    return notes
+
+
+def left_out(record: processes.Report, notes: dict[str, Any] | Missing) -> dict[int, str]:
+    """Why not, for each process of a record that cannot have its memory from an image with these notes."""
+    pids = [one["pid"] for one in record["processes"]]
+    try:
+        if "why" in record or isinstance(notes, Missing):
+            raise Missing(record.get("why") or notes)
+        find_criu()
+    except Missing as missing:
+        return dict.fromkeys(pids, str(missing))
+    return {pid: notes["missing"][pid] for pid in pids if pid in notes["missing"]}
+
+
+def without_memory(store: Store, commit: Commit) -> dict[int, str]:
+    """Those processes of a commit that would not come back with their memory, and why."""
     oid = state(commit).processes
     record = load_record(store.objects, oid) if oid else {}
     if not record.get("processes"):
-        return None
-    if "image" not in record:
-        return str(record.get("why") or "they were recorded with no image")
+        return {}
     try:
-        with Images(f"{store.cache.directory}/{overlay_name()}").read(record["image"]):
-            find_criu()
+        with Images(f"{store.cache.directory}/{overlay_name()}").of(record) as (_, notes):
+            return left_out(record, notes)
     except Missing as missing:
-        return str(missing)
-    return None
+        return left_out(record, missing)
+
+
+def why_no_memory(store: Store, commit: Commit) -> str | None:
+    """Why some of a commit's processes would not come back with their memory. `None` if all would, or it has none."""
+    oid, reasons = state(commit).processes, without_memory(store, commit)
+    return processes.explain(load_record(store.objects, oid), reasons) if oid and reasons else None
 
 
 def _remove_unless_used(path: str) -> None:
@@ -130,39 +154,3 @@ def _remove_unless_used(path: str) -> None:
             shutil.rmtree(path, ignore_errors=True)
     finally:
         os.close(fd)
-
-
-def find_criu() -> dict[str, Any]:
-    """How to start the host's CRIU from a root that lacks it. A NUL in `argv` stands for the host's root."""
-    named = os.environ.get("SHEPHERD_CRIU") or "criu"
-    if named == "off":
-        raise Missing("SHEPHERD_CRIU is off")
-    if not (path := shutil.which(named)):
-        raise Missing("CRIU is not installed" if named == "criu" else f"SHEPHERD_CRIU names {named}, which is no program")
-    return {"argv": _command(os.path.realpath(path))}
-
-
-@cache
-def _command(path: str) -> list[str]:
-    with open(path, "rb") as file:
-        start = file.read(4096)
-    if start.startswith(b"#!"):  # As scripts/get-criu writes it.
-        found = re.search(r'^exec (.+ --library-path .+) "\$@"$', os.fsdecode(start), re.MULTILINE)
-        if not found or len(words := shlex.split(found[1])) != 4:
-            raise Missing(f"{path} is a script, and SHEPHERD_CRIU must name the program itself")
-        loader, _, folder, path = words
-        folders = [folder]
-    else:
-        listing = ""
-        with suppress(OSError):
-            listing = subprocess.run(["ldd", path], capture_output=True, text=True).stdout
-        files = re.findall(r"(/.*) \(0x", listing)
-        loader = next((file for file in files if os.path.basename(file).startswith("ld-")), "")
-        folders = list(dict.fromkeys(os.path.dirname(os.path.realpath(file)) for file in files))
-    if not loader:
-        return [_outside(path)]
-    return [_outside(loader), "--inhibit-cache", "--library-path", ":".join(map(_outside, folders)), _outside(path)]
-
-
-def _outside(path: str) -> str:
-    return "\0" + os.path.realpath(path)

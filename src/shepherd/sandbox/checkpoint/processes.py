@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,7 +24,7 @@ _PATIENCE = 15.0  # Seconds for a restarted server to listen again.
 _SUBSHELL = ["(subshell)"]
 _VEIL, _SHORTEST_SECRET = "${SHEPHERD_ENV:%s}", 6  # What a record has in place of a value that was passed in.
 
-# {"processes": [...], "logs": [...]}, from `census.describe` and `Commands.written`. Of a process, only
+# {"processes": [...], "logs": [...]}, from `procfs.describe` and `Commands.written`. Of a process, only
 # `pid`, `parent`, `argv` and `cwd` are needed. Its `policy` is given if that is narrower than the run's.
 Report = dict[str, Any]
 _Entry = dict[str, Any]
@@ -52,10 +53,11 @@ class Output(NamedTuple):
 def write(sink: Sink, sandbox: Sandbox, root: str, report: Report, **memory: str | None) -> str | None:
     """Store a report, and give the next `State.processes`. `root` is where the sandbox has its root now.
 
-    `memory` is `image=NAME`, or `why=` there is none. A last record keeps the output of processes that ended.
+    `memory` is `image=NAME`, or `why=` no process has its memory there, or both. An image may hold only the files
+    of /dev/shm. A last record keeps the output of processes that ended.
     """
     previous = load_record(sink, sandbox.state.processes) if sandbox.state.processes else {}
-    if not (report["processes"] or previous.get("processes")):
+    if not (report["processes"] or previous.get("processes") or memory):
         return None
     passed = host.chosen_variables()
     withheld = sorted({*passed, *previous.get("withheld", ())})
@@ -135,13 +137,39 @@ def outputs(report: Report) -> list[Output]:
     ]
 
 
-def restart(sandbox: Sandbox, record: Report, look: Callable[[], Report]) -> tuple[str, list[str]]:
+def explain(record: Report, reasons: dict[int, str]) -> str:
+    """Why some of a record's processes go without their memory. Each is named, unless all have the same reason."""
+    entries = record["processes"]
+    if len({reasons.get(one["pid"]) for one in entries}) == 1:
+        return reasons[entries[0]["pid"]]
+    names: dict[str, list[str]] = {}
+    for one in entries:
+        if one["parent"] is None:
+            names.setdefault(reasons.get(one["pid"], "kept its memory"), []).append(f"`{_name(one)}`")
+    return "; ".join(f"{', '.join(dict.fromkeys(named))}: {why}" for why, named in names.items())
+
+
+def bring_back(sandbox: Sandbox, record: Report, reasons: dict[int, str], look: Callable[[], Report]) -> None:
+    """Restart those of a record's processes that have a reason, and tell the sandbox how each came back."""
+    kept = [one for one in record["processes"] if one["pid"] not in reasons]
+    sandbox.fates = [_fate(one, "memory", None) for one in kept]
+    sandbox.restored, sandbox.why_restored = "memory", None
+    if reasons:
+        sandbox.restored, troubles = _restart(sandbox, record, reasons, look)
+        sandbox.why_restored = "; ".join([explain(record, reasons), *troubles])
+
+
+def _fate(entry: _Entry, how: str, why: str | None) -> _Entry:
+    return {"pid": entry["pid"], "command": _name(entry), "how": how, "why": why}
+
+
+def _restart(sandbox: Sandbox, record: Report, reasons: dict[int, str], look: Callable[[], Report]) -> tuple[str, list[str]]:
     """In a sandbox that has just come up, start a record's processes in their first order, each in its jail.
 
     Gives "restarted", or "lost" if any did not come back, and what went wrong. `look` reports what runs now.
     """
     root, _ = sandbox.up()
-    entries = [_moved(one, sandbox.start.root, root) for one in record["processes"]]
+    entries = [_moved(one, sandbox.start.root, root) for one in record["processes"] if one["pid"] in reasons]
     # A subshell that runs no program, or only sleeps, is a loop or a list that bash alone knows the rest of.
     subshells = [one for one in entries if one["argv"] == _SUBSHELL and one["parent"] is None]
     loops = [one for one in subshells if all(top["argv"][0] == "sleep" for top in _tops(entries, one["pid"]))]
@@ -149,7 +177,13 @@ def restart(sandbox: Sandbox, record: Report, look: Callable[[], Report]) -> tup
     troubles = [f"`{_name(one)}` is not to be restarted" for one in tops if _forbidden(one)]
     troubles += ["a part of a shell command cannot be restarted"] if loops else []
     notes = ["programs were restarted without the shell commands around them"] if subshells != loops else []
+    sandbox.fates += [_fate(one, "lost", "it is not to be restarted") for one in tops if _forbidden(one)]
+    sandbox.fates += [_fate(one, "lost", "a part of a shell command cannot be restarted") for one in loops]
+    daemons: Counter[tuple[str, ...]] = Counter()  # What restarted programs have started and let go of, as before.
     for pipeline in _pipelines([one for one in tops if not _forbidden(one)]):
+        if len(pipeline) == 1 and daemons[_form(pipeline[0])] > 0:
+            daemons[_form(pipeline[0])] -= 1
+            continue
         policy = sandbox.start.policy
         policy &= Policy.from_json(pipeline[0]["policy"]) if "policy" in pipeline[0] else policy
         script = " | ".join(_script(one, sandbox.command_environment(policy)) for one in pipeline)
@@ -159,12 +193,22 @@ def restart(sandbox: Sandbox, record: Report, look: Callable[[], Report]) -> tup
             sandbox.execute(batch, f"{script} &", policy)
         if trouble := _await(look, before, ports):
             troubles.append(f"`{_name(pipeline[0])}` {trouble}")
+            sandbox.fates.append(_fate(pipeline[0], "lost", f"it {trouble}"))
+        new = {one["pid"]: one for one in look()["processes"] if one["pid"] not in before}
+        daemons += Counter(_form(one) for one in new.values() if one["parent"] not in new) - Counter(map(_form, pipeline))
+        for pid in new:
+            sandbox.fates.append(_fate(pipeline[0], "restarted", reasons[pipeline[0]["pid"]]) | {"pid": pid})
     sandbox.dirty = True
     return "lost" if troubles else "restarted", troubles + notes
 
 
 def _name(entry: _Entry) -> str:
     return " ".join(entry["argv"])[:60]
+
+
+def _form(entry: _Entry) -> tuple[str, ...]:
+    """A command line without the values of its options, which may be descriptors or process ids."""
+    return tuple(word.partition("=")[0] if word.startswith("-") else word for word in entry["argv"])
 
 
 def _forbidden(entry: _Entry) -> bool:

@@ -54,6 +54,8 @@ def _new_keeper(places: dict[str, str], lock: int) -> Keeper:
         ours, theirs = socket.socketpair()
         with theirs:
             wire.send(_forker[2], places, [theirs.fileno(), lock])
+            with suppress(EOFError):  # macOS can empty a socket whose only descriptor is in flight, so ours waits.
+                wire.receive(_forker[2])
     return Keeper(ours)
 
 
@@ -76,7 +78,7 @@ class CopyBackend:
             for fd in copies:
                 os.close(fd)
 
-    def enforcement(self, start: Start) -> dict[str, Any]:
+    def enforcement(self, start: Start, user: str | None = None) -> dict[str, Any]:
         return confine.enforcement(start, unenforced=self.unenforced)
 
 
@@ -157,14 +159,14 @@ class Copy(Sandbox):
     def _restart(self, record: processes.Report) -> None:
         self._call("resume", logs=record["logs"])
         if record["processes"]:
-            self.restored, troubles = processes.restart(self, record, lambda: self._call("look"))
-            self.why_restored = "; ".join([_NO_MEMORY, *troubles])
+            reasons = {one["pid"]: _NO_MEMORY for one in record["processes"]}
+            processes.bring_back(self, record, reasons, lambda: self._call("look"))
 
     def look(self) -> processes.Report | None:
         return self._call("look") if self._keeper else None
 
     def tcp_socket_if_up(self) -> socket.socket | None:
-        return socket.socket() if self._keeper else None
+        return wire.dialer() if self._keeper else None
 
     def up(self) -> tuple[str, str]:
         self._live_keeper()
@@ -262,7 +264,7 @@ class Copy(Sandbox):
         if self._keeper and (self.busy or record):
             report = self._call("freeze")
             self.busy, self._mapped = report["busy"], report["mapped"]
-            record = processes.write(batch, self, self._slot.work, report, why=_NO_MEMORY)
+            record = processes.write(batch, self, self._slot.work, report, **({"why": _NO_MEMORY} if self.busy else {}))
         before = self.state.tree if self._slot.tree == self.state.tree else _plain(batch, self.start, self.state.tree)
         after = self._slot.scan(batch, mapped | self._mapped)
         found = tree.compare(batch, _volumes(batch, self.start, before), _volumes(batch, self.start, after))

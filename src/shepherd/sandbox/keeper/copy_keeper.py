@@ -14,7 +14,7 @@ from typing import Any
 from shepherd.sandbox import confine, wire
 from shepherd.sandbox.keeper.commands import Commands, Log
 from shepherd.sandbox.keeper.zygote import fork
-from shepherd.sandbox.kernel import linux, procfs, seatbelt, spawning
+from shepherd.sandbox.kernel import darwin, linux, procfs, seatbelt, spawning
 from shepherd.trace.grants import Policy
 
 
@@ -30,17 +30,6 @@ def _table() -> dict[int, tuple[int, str]]:
             state, parent = file.read().rpartition(b") ")[2].split()[:2]
             table[int(name)] = int(parent), state.decode()
     return table
-
-
-def _describe(pid: int) -> dict[str, Any]:
-    """On macOS, where `ps` gives a command line as one string, and no environment."""
-
-    def ask(*argv: str) -> str:
-        return subprocess.run([*argv, "-p", str(pid)], capture_output=True, text=True).stdout
-
-    parent, *argv = ask("/bin/ps", "-ww", "-o", "ppid=,command=").split() or ["0"]
-    cwd = ask("/usr/sbin/lsof", "-a", "-d", "cwd", "-Fn").rpartition("\nn")[2].rstrip("\n")
-    return {"pid": pid, "parent": int(parent), "argv": argv, "cwd": cwd}
 
 
 class _Keeper:
@@ -78,9 +67,7 @@ class _Keeper:
 
     def _jailed(self, rules: confine.Rules, argv: list[str], env: dict[str, str], fds: Sequence[int]) -> int:
         if confine.MAC:
-            jail = (
-                [seatbelt.EXECUTABLE, "-p", seatbelt.profile(rules["paths"], rules["ports"])] if confine.mechanism() else []
-            )
+            jail = [seatbelt.EXECUTABLE, "-p", confine.profile(rules)] if confine.mechanism() else []
             return spawning.spawn([*jail, *argv], env, fds)
         # One confined thread starts all of a policy's commands, so that they can signal each other.
         # Its rules follow inodes, so a granted directory that was made anew needs another.
@@ -123,7 +110,7 @@ class _Keeper:
     def look(self) -> dict[str, Any]:
         self._let_start()
         pids = sorted(self._known)
-        described = list(map(_describe, pids)) if confine.MAC else procfs.describe(pids)
+        described = list(map(darwin.describe, pids)) if confine.MAC else procfs.describe(pids)
         policies = list({repr(policy): policy for policy in self._sessions.values()}.values())
         for one in described:  # One that left its session may be any command's, so among several it gets no grant.
             one["policy"] = policies[0] if len(policies) == 1 else Policy().to_json()
@@ -170,9 +157,10 @@ def main(fd: int) -> None:
     driver = socket.socket(fileno=fd)
     driver.set_inheritable(False)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with suppress(EOFError):
+    with suppress(EOFError, ConnectionError):
         while True:
             places, fds = wire.receive(driver)
+            wire.send(driver, None)
             fork(partial(_tend, driver, fds[0], places))
             for one in fds:
                 os.close(one)

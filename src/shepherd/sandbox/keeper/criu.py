@@ -25,6 +25,11 @@ class Failure(OSError):
     """CRIU could not do it. The text says why, in its words."""
 
 
+def spawn_capable(argv: list[str], env: dict[str, str], fds: Sequence[int]) -> int:
+    with linux.capabilities_inherited():
+        return spawning.spawn(argv, env, fds)
+
+
 class Criu:
     """`program` is from `images.find_criu`. `host` is the host's root, and `cache` where images lie."""
 
@@ -34,7 +39,7 @@ class Criu:
     def dump(self, image: int, root: int, flags: list[str], watched: list[str]) -> None:
         hints = [word for path in watched for word in ("--irmap-scan-path", path)]
         options = ["--leave-running", "--skip-in-flight", "--network-lock=skip", "--ghost-limit=1G", "--force-irmap"]
-        self._run(spawning.spawn, ["dump", "--tree", str(root), *options, *hints, *flags], image, [])
+        self._run(spawn_capable, ["dump", "--tree", str(root), *options, *hints, *flags], image, [])
 
     def restore(self, spawn: spawning.Spawn, image: int, flags: list[str], pipes: dict[str, int]) -> None:
         """`pipes` gives the descriptor that takes the place of each pipe to the old keeper."""
@@ -88,7 +93,11 @@ def _wait(pid: int) -> int:
 
 
 def _reason(log: str, code: int) -> str:
-    errors = [line.partition("): ")[2] for line in log.splitlines() if "Error (" in line and "rlimit: " not in line]
+    errors = [
+        line.partition("): ")[2].replace("\t", "")
+        for line in log.splitlines()
+        if "Error (" in line and "rlimit: " not in line
+    ]
     return "; ".join(errors[:2] or log.splitlines()[-1:])[:400] or f"it ended with code {code}"
 
 

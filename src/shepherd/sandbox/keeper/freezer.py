@@ -1,19 +1,15 @@
 """Inside a keeper: freeze, dump, thaw and restore the processes that commands left running."""
 
-import marshal
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from shepherd.sandbox.keeper import criu, pages, volatile
+from shepherd.sandbox.keeper import clock, criu, groups, imaging, volatile
 from shepherd.sandbox.keeper.commands import Commands, Log
 from shepherd.sandbox.kernel import procfs, spawning
-from shepherd.sandbox.wire import FAILURE, NOTES
 
-# An image is complete once it has the first of these. The second says why it never will be.
 _STARTING, _FREEZING, _RESTING = 1.0, 5.0, 0.005  # Seconds to wait, at most.
 _ASLEEP, _STOPPED = set("SITtZX"), set("TtZX")
 
@@ -38,7 +34,10 @@ class Background:
         self._image: int | None = None  # The latest one's directory, which the next one shares pages with.
         self._current = False  # Whether that image holds the processes as they are.
         self._rest: _Rest | None = None
-        self._unpacked: tuple[int, int | None, dict[str, Any]] | None = None
+        self._unpacked: tuple[int, int | None, imaging.Notes] | None = None
+        self._imager = imaging.Imager()
+        self._clock: list[int] = []  # At the last freeze.
+        self._files: list[object] | None = None  # Those in memory, if the latest image holds them and no process.
 
     def _until(self, wanted: set[str], seconds: float) -> bool:
         deadline, pause = time.monotonic() + seconds, 0.0001
@@ -60,7 +59,7 @@ class Background:
         self._commands.reap()
 
     def _roots(self) -> list[int]:
-        return [pid for pid in procfs.others() if procfs.status(pid).parent == 1]
+        return groups.roots(procfs.others())
 
     def _report(self) -> dict[str, Any]:
         self._described = procfs.describe(procfs.others())
@@ -75,13 +74,18 @@ class Background:
             self._paused = {pid for pid in pids if procfs.status(pid).state == "T"}
             self._stop()
             self._current &= self._rest is not None and self._rest.traffic == procfs.traffic(pids)
+            self._clock = clock.read()
         busy = self._frozen = self._commands.reap()
         self._known = set(procfs.others())
-        return self._report() | {"busy": busy, "same": self._current, "mapped": procfs.mapped(self._known)}
+        mapped = procfs.mapped(self._known)
+        shared = volatile.sweep(mapped)
+        same = self._current if busy else self._files == volatile.listing()
+        return self._report() | {"busy": busy, "same": same, "mapped": mapped, "shared": shared}
 
     def _resting(self, pids: list[int]) -> _Rest | None:
         wakings = procfs.wakings(pids)
-        if procfs.states(pids) <= _ASLEEP and wakings == procfs.wakings(pids):
+        is_idle = procfs.states(pids) <= _ASLEEP and not any(map(procfs.has_unread, pids))
+        if is_idle and wakings == procfs.wakings(pids):
             return _Rest(procfs.traffic(pids), wakings, [*procfs.holdings(pids), *volatile.listing()])
         return None
 
@@ -124,53 +128,33 @@ class Background:
         self._paused = set()
         self._pack()
 
-    def dump(self, tool: criu.Criu, image: int, hold: Callable[[], int], watched: list[str]) -> None:
-        """Write an image into a directory, and close it. `hold` starts a process that stops itself."""
+    def dump(self, job: imaging.Job) -> None:
+        """Write an image into the job's directory, and close that."""
         self._pack()
+        self._files, self._current = None, False
         try:
-            ends = {ends for one in self._described for ends in one["connections"]}
-            flags = ["--tcp-established" if any((far, near) in ends for near, far in ends) else "--tcp-close"]
-            with self._one_tree(hold) as (root, holder):
-                flags += ["--shell-job"] if procfs.status(root).session != root else []
-                tool.dump(image, root, flags, watched)
             pipes = [log.pipe for log in self._commands.logs if log.pipe]
-            notes = {"flags": flags, "holder": holder, "pipes": pipes, "paused": self._paused, "last": self._highest()}
-            saved = volatile.save(image)
+            notes = self._imager.dump(job, self._described, pipes)
+            notes |= {"pipes": pipes, "paused": self._paused, "last": self._highest(), "clock": self._clock}
+            notes["volatile"] = volatile.save(job.image)
         except OSError as error:
-            with suppress(OSError):
-                for name in os.listdir(image):
-                    os.unlink(name, dir_fd=image)
-                _write(image, FAILURE, str(error).encode(errors="replace"))
-            os.close(image)
-        else:
-            self._unpacked, self._current = (image, self._image, notes | {"volatile": saved}), True
-            self._image = os.open(".", os.O_RDONLY, dir_fd=image)  # The same directory, without the lock.
+            imaging.abandon(job.image, error)
+            os.close(job.image)
+            return
+        self._unpacked, self._current = (job.image, self._image, notes), self._frozen
+        self._image = os.open(".", os.O_RDONLY, dir_fd=job.image)  # The same directory, without the lock.
+        if not self._frozen:
+            self._files = volatile.watch()
+            self._pack()
 
     def _pack(self) -> None:
-        """Once the processes are going again: make the new image small, and let others at it."""
+        """Once the processes are going again: finish the new image, and let others at it."""
         if self._unpacked:
             (image, earlier, notes), self._unpacked = self._unpacked, None
+            imaging.finish(image, earlier, notes)
             if earlier is not None:
-                pages.pack(image, earlier)
                 os.close(earlier)
-            with suppress(OSError):
-                _write(image, NOTES, marshal.dumps(notes | {"sizes": _sizes(image)}))
             os.close(image)
-
-    @contextmanager
-    def _one_tree(self, hold: Callable[[], int]) -> Iterator[tuple[int, int | None]]:
-        roots = self._roots()
-        if len(roots) == 1 and (lone := procfs.status(roots[0])).group == lone.session:
-            yield roots[0], None
-            return
-        holder = hold()
-        try:
-            os.waitid(os.P_PID, holder, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-            with criu.adopted(holder, roots):
-                yield holder, holder
-        finally:
-            os.kill(holder, signal.SIGKILL)
-            os.waitpid(holder, 0)
 
     def _highest(self) -> int:
         return int(procfs.read("sys/kernel/ns_last_pid") or 0)
@@ -182,50 +166,28 @@ class Background:
             with suppress(OSError):
                 os.pwrite(self._last_pid, b"%d" % last, 0)
 
-    def restore(self, tool: criu.Criu, spawn: spawning.Spawn, image: int, logs: list[dict[str, Any]]) -> None:
-        """Bring an image's processes back, frozen, in a keeper that has run nothing."""
-        with open(os.open(NOTES, os.O_RDONLY, dir_fd=image), "rb") as file:
-            try:
-                notes = marshal.loads(file.read())
-            except (EOFError, ValueError, TypeError):
-                notes = {"sizes": None}
-        if notes["sizes"] != _sizes(image):  # CRIU would read on for ever at the end of a short file.
-            raise criu.Failure("their image is damaged")
+    def restore(
+        self, tool: criu.Criu | None, spawn: spawning.Spawn, image: int, notes: imaging.Notes, logs: list[dict[str, Any]]
+    ) -> dict[int, str]:
+        """Bring an image's processes back, frozen, in a keeper that has run nothing. Gives why not, for any that failed."""
+        imaging.check(image, notes)
         self.resume(logs, notes["last"])
-        followed = [log for log, old in zip(self._commands.logs, logs, strict=True) if old["open"]]
-        with ExitStack() as held:
-            pipes = {}
-            for name, log in zip(notes["pipes"], followed, strict=True):
-                reader, pipes[name] = os.pipe()
-                held.callback(os.close, pipes[name])
-                self._commands.follow(reader, log)
-            try:
-                volatile.load(image, notes["volatile"])
-                tool.restore(spawn, image, notes["flags"], pipes)
-            except OSError:
-                self.kill()
-                volatile.clear()
-                raise
-        if notes["holder"]:
-            os.kill(notes["holder"], signal.SIGKILL)
-            os.waitpid(notes["holder"], 0)
+        held = [log for log, old in zip(self._commands.logs, logs, strict=True) if old["open"]]
+        followed = dict(zip(notes["pipes"], held, strict=True))
+        try:
+            failed = imaging.restore(tool, spawn, image, notes, lambda name, fd: self._commands.follow(fd, followed[name]))
+        except OSError:
+            self.kill()
+            volatile.clear(volatile.SHARED, volatile.RUNTIME)
+            raise
+        if not procfs.others() and (notes["groups"] or notes["missing"]):
+            volatile.clear(volatile.RUNTIME)
         self._until(_STOPPED, _FREEZING)
         self._commands.sessions += self._roots()
-        self._frozen, self._paused, self._known = True, notes["paused"], set(procfs.others())
+        self._known = set(procfs.others())
+        self._frozen, self._paused = bool(self._known), notes["paused"]
         self._image = os.open(".", os.O_RDONLY, dir_fd=image)
-
-
-def _sizes(image: int) -> dict[str, int]:
-    walk = os.fwalk(dir_fd=image)
-    return {
-        f"{top}/{name}": os.stat(name, dir_fd=fd).st_size for top, _, names, fd in walk for name in names if name != NOTES
-    }
-
-
-def _write(directory: int, name: str, data: bytes) -> None:
-    with open(os.open("new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600, dir_fd=directory), "wb") as file:
-        file.write(data)
-    os.rename("new", name, src_dir_fd=directory, dst_dir_fd=directory)
+        return failed
 
 
 def signal_all(number: int) -> None:

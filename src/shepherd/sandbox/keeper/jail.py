@@ -19,9 +19,9 @@ from shepherd.sandbox.keeper import mounts
 from shepherd.sandbox.kernel import landlock, linux, spawning
 
 _T = TypeVar("_T")
-# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID and NET_BIND_SERVICE, as installers and servers need.
+# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, NET_BIND_SERVICE and SYS_CHROOT, as installers and servers need.
 # They hold in the run's user namespace, where nothing of the host's is mounted writable.
-_FOR_SYSTEM = frozenset((0, 1, 3, 4, 5, 6, 7, 10))
+_FOR_SYSTEM = frozenset((0, 1, 3, 4, 5, 6, 7, 10, 18))
 
 
 class _Thread:
@@ -55,6 +55,11 @@ def prepare() -> None:
     """Start the first jail's thread ahead of time. Until it is confined, it shares the keeper's root."""
     _spares.append(thread := _Thread())
     thread.call(os.getpid)
+
+
+def end_spares() -> None:
+    while _spares:
+        _spares.pop().end()
 
 
 def _threaded(setup: Callable[[], int], *, spare: bool = False) -> tuple[_Thread, int]:
@@ -128,7 +133,7 @@ class Jail:
         return self._body[1]
 
     def call(self, job: Callable[[], _T]) -> _T:
-        """Do something in the jail. Until the first `spawn`, a program started so has every capability, as CRIU needs."""
+        """Do something in the jail. Until the first `spawn`, a program started so can have CRIU's capabilities."""
         return self._thread.call(job)
 
     def spawn(self, argv: list[str], env: dict[str, str], fds: Sequence[int]) -> int:

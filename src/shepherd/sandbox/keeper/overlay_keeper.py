@@ -11,13 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from shepherd.sandbox import wire
-from shepherd.sandbox.keeper import jail, mounts
+from shepherd.sandbox.keeper import clock, imaging, jail, mounts, volatile
 from shepherd.sandbox.keeper.commands import Commands
-from shepherd.sandbox.keeper.criu import Criu
+from shepherd.sandbox.keeper.criu import Criu, spawn_capable
 from shepherd.sandbox.keeper.freezer import Background
 from shepherd.sandbox.keeper.jail import Jail
 from shepherd.sandbox.kernel import linux
-from shepherd.sandbox.kernel.spawning import spawn
 
 _SET_INTERFACE_FLAGS = 0x8914
 _POSTED = ("dump", "thaw", "warm")  # These have no reply: the driver continues meanwhile.
@@ -34,6 +33,7 @@ class _Keeper:
         self._policies: dict[str, dict[str, Any]] = {}  # Each jail's, by its mount namespace.
         self._failure: OSError | None = None
         self._last_pid: int | None = None
+        self._memory = 0.0
         with suppress(OSError):  # The run's /proc/sys is read-only.
             self._last_pid = os.open("/proc/sys/kernel/ns_last_pid", os.O_WRONLY)
         try:
@@ -60,13 +60,32 @@ class _Keeper:
             if not self._failure:
                 mounts.host_home(home)
 
-    def mount(self, fds: list[int], plan: dict[str, Any]) -> _Reply:
+    def _go_on_from(self, readings: list[int], last: int) -> None:
+        """Set the clocks back to an image's, where the kernel has time namespaces."""
+        if self._last_pid is not None and os.path.exists("/proc/self/timens_offsets"):
+            jail.end_spares()
+            os.pwrite(self._last_pid, b"%d" % last, 0)  # The next thread must take no id of the image's.
+            clock.turn_to(readings)
+
+    def _limit(self, limits: dict[str, float]) -> None:
+        """Files in memory stay within the run's limit even when no process is left to kill."""
+        if self._memory != limits["memory"]:
+            self._memory = limits["memory"]
+            with suppress(OSError):  # They are larger already.
+                flags = linux.REMOUNT | linux.NOSUID | linux.NODEV
+                linux.mount("", volatile.SHARED, flags=flags, options=f"size={int(self._memory)}")
+
+    def mount(self, fds: list[int], plan: dict[str, Any], since: tuple[list[int], int] | None) -> _Reply:
+        """`since` has the clocks and the highest process id of an image that is to be restored."""
         if self._failure:
             raise self._failure
+        if since:
+            self._go_on_from(*since)
         spool = os.open(f"{plan['cache']}/{plan['scratch']}", os.O_PATH)
         volumes = mounts.compose(plan)
         self._root: str = plan["root"]
         self.commands = Commands(self.driver, spool, os.open(mounts.EXCHANGE, os.O_PATH))
+        self.commands.watch.shared = volatile.SHARED
         linux.prctl(linux.DUMPABLE, 0)  # Commands share our user id, and must not reach our descriptors.
         side = socket.socket(fileno=os.dup(fds[0]))
         self.commands.others[side.fileno()] = lambda: self._give_socket(side)
@@ -77,15 +96,17 @@ class _Keeper:
     def run(self, fds: list[int], policy: dict[str, Any], **command: Any) -> _Reply:
         assert self.commands
         self._background.thaw()
-        return self.commands.run(self._jail(policy).spawn, **command), []
+        self._limit(command["limits"])
+        reply = self.commands.run(self._jail(policy).spawn, **command)
+        return reply | {"shared": bool(os.listdir(volatile.SHARED))}, []
 
     def entrance(self, fds: list[int], policy: dict[str, Any]) -> _Reply:
         return {}, [os.dup(self._jail(policy).root_fd), os.dup(self._network)]
 
     def _give_socket(self, side: socket.socket) -> None:
         """The driver asks for these on a channel of their own, so that it need not wait for a command."""
-        wire.receive(side)
-        with socket.socket() as new:
+        (op, _), _ = wire.receive(side)
+        with wire.dialer() if op == "dialer" else socket.socket() as new:
             wire.send(side, {}, [new.fileno()])
 
     def _with_policies(self, report: dict[str, Any]) -> _Reply:
@@ -101,13 +122,16 @@ class _Keeper:
     def freeze(self, fds: list[int]) -> _Reply:
         return self._with_policies(self._background.freeze())
 
-    def dump(self, fds: list[int], criu: dict[str, Any], bash: str, watched: list[str]) -> None:
+    def dump(
+        self, fds: list[int], criu: dict[str, Any] | None, bash: str, watched: list[str], barred: dict[int, str]
+    ) -> None:
         def hold() -> int:
             with open(os.devnull, "r+b") as null:
                 return self._widest.spawn([bash, "--norc", "-c", "kill -STOP $$"], {}, [null.fileno()] * 3)
 
         host, cache, image = fds
-        self._background.dump(Criu(criu, host, cache), os.dup(image), hold, watched)
+        tool = Criu(criu, host, cache) if criu else None
+        self._background.dump(imaging.Job(tool, os.dup(image), hold, watched, barred))
 
     def thaw(self, fds: list[int]) -> None:
         self._background.thaw()
@@ -116,13 +140,24 @@ class _Keeper:
         self._background.outdate()
         return {}, []
 
-    def restore(self, fds: list[int], criu: dict[str, Any], logs: list[dict[str, Any]], limits: dict[str, float]) -> _Reply:
+    def restore(
+        self,
+        fds: list[int],
+        criu: dict[str, Any] | None,
+        notes: imaging.Notes,
+        logs: list[dict[str, Any]],
+        limits: dict[str, float],
+    ) -> _Reply:
         """CRIU starts in the jail, since Landlock is no part of an image, and puts each process's capabilities back."""
         host, cache, image = fds
-        self._background.restore(Criu(criu, host, cache), lambda *how: self._widest.call(lambda: spawn(*how)), image, logs)
+        tool = Criu(criu, host, cache) if criu else None
+        self._limit(limits)
+        failed = self._background.restore(
+            tool, lambda *how: self._widest.call(lambda: spawn_capable(*how)), image, notes, logs
+        )
         assert self.commands
         self.commands.watch.hold_to(limits)
-        return {}, []
+        return {"failed": failed}, []
 
     def resume(self, fds: list[int], logs: list[dict[str, Any]], last: int) -> _Reply:
         self._background.resume(logs, last)

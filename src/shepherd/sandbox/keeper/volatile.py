@@ -3,12 +3,15 @@
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from shepherd.sandbox.keeper import mounts
 
-_TOPS = ("/dev/shm", "/run")
+SHARED, RUNTIME = _TOPS = "/dev/shm", "/run"
+_GONE = ".shepherd-gone-"  # What dumpable.c keeps a name for, while it is mapped.
+_TICK_NS = 20_000_000
 _Saved = tuple[str, int, int, int, str]  # A path, its mode, its owner and group, and a link's target.
 
 
@@ -24,14 +27,44 @@ def _walk(directory: str) -> Iterator[tuple[str, os.stat_result]]:
                     yield from _walk(path)
 
 
-def listing() -> list[tuple[str, int]]:
-    return [(path, found.st_ctime_ns) for top in _TOPS for path, found in _walk(top)]
+def listing() -> list[object]:
+    return [
+        (path, found.st_ctime_ns, found.st_mtime_ns, stat.S_ISREG(found.st_mode) and found.st_atime_ns)
+        for path, found in _all()
+    ]
+
+
+def _all() -> list[tuple[str, os.stat_result]]:
+    return [entry for top in _TOPS for entry in _walk(top)]
+
+
+def watch() -> list[object] | None:
+    """A listing that any later change will alter, or `None` if one came too lately to be told from the next.
+
+    A write through a mapping gives a file no new time. But to map it moves its time of access, if that is old.
+    """
+    for path, found in _all():
+        if stat.S_ISREG(found.st_mode):
+            if time.time_ns() - found.st_mtime_ns < _TICK_NS:
+                return None
+            os.utime(path, ns=(0, found.st_mtime_ns))
+    return listing()
+
+
+def sweep(mapped: Collection[bytes]) -> bool:
+    """Remove what was kept only for mappings that have ended. Tells whether any file is left in /dev/shm."""
+    names = os.listdir(SHARED)
+    unused = [name for name in names if name.startswith(_GONE) and os.fsencode(name) not in mapped]
+    for name in unused:
+        with suppress(OSError):
+            os.unlink(f"{SHARED}/{name}")
+    return len(names) > len(unused)
 
 
 def save(image: int) -> list[_Saved]:
     """Sockets are left out: CRIU binds again those that are in use."""
     saved: list[_Saved] = []
-    for path, found in (entry for top in _TOPS for entry in _walk(top) if not stat.S_ISSOCK(entry[1].st_mode)):
+    for path, found in (entry for entry in _all() if not stat.S_ISSOCK(entry[1].st_mode)):
         if stat.S_ISREG(found.st_mode):
             with (
                 open(path, "rb") as file,
@@ -61,8 +94,8 @@ def load(image: int, saved: list[_Saved]) -> None:
             os.chmod(path, stat.S_IMODE(mode))
 
 
-def clear() -> None:
+def clear(*tops: str) -> None:
     """After a failed restore, so that a restart finds no stale socket or pid file."""
-    for path, found in (entry for top in _TOPS for entry in list(_walk(top))):
+    for path, found in (entry for top in tops for entry in list(_walk(top))):
         if not stat.S_ISDIR(found.st_mode):
             os.unlink(path)

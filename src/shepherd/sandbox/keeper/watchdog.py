@@ -5,6 +5,7 @@ Resource limits count reserved addresses, which breaks sanitizers and JITs, and 
 """
 
 import os
+import re
 import signal
 import sys
 import time
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 _EVERY = 0.2
 _DELETED = " (deleted)"
+_TO_TIDY = 8 << 20  # Left for a command that removes files, if those alone fill the memory.
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -30,6 +32,7 @@ class Watch:
         self._notes: list[dict[str, str]] = []
         self._due = 0.0
         self._stranded: set[int] = set()
+        self.shared: str | None = None  # A directory in memory that is the run's alone, and counts toward its limit.
 
     def hold_to(self, limits: dict[str, float] | None) -> None:
         self._limits = limits or {}
@@ -68,12 +71,16 @@ class Watch:
 
     def _enforce(self) -> None:
         ours, memory, count = _descendants(), self._limits["memory"], self._limits["processes"]
+        files = 0
+        if self.shared:
+            usage = os.statvfs(self.shared)
+            files = (usage.f_blocks - usage.f_bfree) * usage.f_frsize
         if sum(process.threads for process in ours.values()) > count:
             _kill(lambda: set(_descendants()))
             self._note(f"the run had more than {count:.0f} processes and threads, and all were killed", "processes")
-        elif sum(process.memory for process in ours.values()) > memory:
-            shares = {pid: _share(pid, process) for pid, process in ours.items()}
-            while sum(shares.values()) > memory:
+        elif sum(process.memory for process in ours.values()) + files > memory:
+            shares = {pid: _share(pid, process, self.shared if files else None) for pid, process in ours.items()}
+            while shares and sum(shares.values()) + files > max(memory, files + _TO_TIDY):
                 del shares[largest := max(shares, key=shares.__getitem__)]
                 _signal({largest}, signal.SIGKILL)
                 self._note(f"the run used more than {memory / 2**20:.0f} MB, and {ours[largest].name} was killed", "memory")
@@ -136,8 +143,16 @@ def _descendants() -> dict[int, _Process]:
     return {pid: table[pid] for pid in found}
 
 
-def _share(pid: int, process: _Process) -> int:
-    """Its part of the memory that no file backs, where the kernel tells: forked workers share most of theirs."""
+def _share(pid: int, process: _Process, counted: str | None) -> int:
+    """Its part of the memory that no file backs, where the kernel tells: forked workers share most of theirs.
+
+    What it maps from the directory `counted` is left out.
+    """
     with suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
-        return sum(int(line.split()[1]) << 10 for line in file if line.startswith((b"Pss_Anon:", b"Pss_Shmem:")))
+        size = sum(int(line.split()[1]) << 10 for line in file if line.startswith((b"Pss_Anon:", b"Pss_Shmem:")))
+        if counted:
+            with open(f"/proc/{pid}/smaps", "rb") as mappings:
+                pattern = rb"(?s) [r-][w-][x-]s [^\n]* %s/.*?\nPss: *(\d+)" % os.fsencode(counted)
+                size -= sum(int(found) << 10 for found in re.findall(pattern, mappings.read()))
+        return max(size, 0)
     return process.memory

@@ -2,6 +2,9 @@
 
 It makes the one user namespace that owns all of a driver's runs, and is PID 1 of a namespace that
 holds every keeper and task process. When its driver goes, it exits, and the kernel ends the rest.
+
+The user is 0 in that namespace. Keepers whose commands have the user's own id come from a second zygote, in a
+namespace inside the first, so that one task process can enter sandboxes of both kinds.
 """
 
 import gc
@@ -41,6 +44,22 @@ def _launch(request: dict[str, Any], fds: list[int]) -> None:
     os.execve(request["argv"][0], request["argv"], request["env"])
 
 
+def _nest(outer: socket.socket, fd: int, user: int, group: int) -> None:
+    outer.close()
+    driver = socket.socket(fileno=fd)
+    try:
+        linux.unshare(linux.NEWUSER)
+        for name, text in (("setgroups", b"deny"), ("uid_map", b"%d 0 1" % user), ("gid_map", b"%d 0 1" % group)):
+            with open(f"/proc/self/{name}", "wb", buffering=0) as file:
+                file.write(text)
+        linux.unshare(linux.NEWPID)
+    except OSError as error:
+        wire.send(driver, str(error.strerror))
+        return
+    wire.send(driver, None)
+    fork(partial(_serve, driver))
+
+
 def _serve(driver: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     own = os.open("/proc/self/ns/pid", os.O_RDONLY)
@@ -56,6 +75,8 @@ def _serve(driver: socket.socket) -> None:
             linux.unshare(linux.NEWPID)
             fork(partial(_keep, driver, fds[0]))
             linux.setns(own, linux.NEWPID)
+        elif request["op"] == "nest":
+            fork(partial(_nest, driver, fds[0], *request["ids"]))
         else:
             fork(partial(_launch, request, fds))
         for fd in fds:

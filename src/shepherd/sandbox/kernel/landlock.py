@@ -21,8 +21,10 @@ _ON_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL | _UNIX
 _CONNECT_TCP, _SEND_UDP = 2, 8
 ABSTRACT_SOCKETS, SIGNALS = 1, 2
 
-# The first version that can refuse each. Before 3, a read-only file can be truncated.
+# The first version that can refuse each. Before 3, files are closed to all but truncation.
+# Version 1 also refuses, with EXDEV, every rename and link from one directory to another.
 SINCE = {"files": 3, "tcp": 4, "signals": 6, "abstract sockets": 6, "unix sockets": 9, "udp": 10}
+_LATER_RIGHTS = (2, 3, 5, 9)  # The versions that added one each to the first 13 rights on files.
 
 
 @cache
@@ -47,7 +49,7 @@ def restrict(
     ports: Iterable[int] | None = None,
     scopes: int = ABSTRACT_SOCKETS | SIGNALS,
 ) -> None:
-    """Confine the calling thread for good, as far as `covers` says. Raises `OSError` if it covers nothing.
+    """Confine the calling thread for good, as far as `covers` says. Raises `OSError` with no Landlock.
 
     Paths are files or directories. Links among them are followed, and those that are missing are
     passed over. With `readable` as `None`, reading is left alone. Under `listable`, names can be
@@ -55,9 +57,9 @@ def restrict(
     `ports`, TCP connects to those ports alone, at any address, and UDP sends nothing. `scopes` are
     what stops at the edge of this confinement.
     """
-    if (version := abi()) < SINCE["files"]:
-        raise OSError(errno.ENOSYS, "this kernel lacks Landlock, or has it from before Linux 6.2")
-    every = (1 << (17 if version >= SINCE["unix sockets"] else 16 if version >= 5 else 15)) - 1
+    if not (version := abi()):
+        raise OSError(errno.ENOSYS, "this kernel lacks Landlock")
+    every = (1 << 13 + sum(version >= since for since in _LATER_RIGHTS)) - 1
     every &= ~_READ if readable is None else every
     network = 0 if ports is None else _CONNECT_TCP * (version >= SINCE["tcp"]) | _SEND_UDP * (version >= SINCE["udp"])
     handled = struct.pack("3Q", every, network, scopes if version >= SINCE["signals"] else 0)

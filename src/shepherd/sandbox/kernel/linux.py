@@ -3,8 +3,11 @@
 import ctypes
 import os
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 NEWNS, NEWIPC, NEWUSER, NEWPID, NEWNET, FS = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000, 0x200
+NEWTIME, REMOUNT = 0x80, 32
 READ_ONLY, NOSUID, NODEV, NOEXEC, REC, PRIVATE, SLAVE = 1, 2, 4, 8, 16384, 1 << 18, 1 << 19
 DUMPABLE, SUBREAPER, NO_NEW_PRIVILEGES = 4, 36, 38
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE, _AT_NOFOLLOW = -100, 0x1000, 0x8000, 0x100
@@ -96,6 +99,29 @@ def limit_capabilities(keep: frozenset[int] = frozenset()) -> None:
             if capability < 32:
                 _check(-1, "drop capabilities")
             break  # The kernel has no more.
+
+
+@contextmanager
+def capabilities_inherited() -> Iterator[None]:
+    """Programs that this thread starts meanwhile keep its capabilities, as those of user 0 always do.
+
+    All but SETGID and SETUID: with those CRIU tries to become user 0, whom this namespace lacks.
+    """
+    if os.geteuid() == 0:
+        yield
+        return
+    header, sets = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0)), (ctypes.c_uint32 * 6)()
+    _check(_libc.capget(header, sets), "capget")  # Effective, permitted and inheritable: low halves, then high ones.
+    sets[2], sets[5] = sets[1] & ~0b11000000, sets[4]
+    _check(_libc.capset(header, sets), "capset")
+    try:
+        for capability in range(64):
+            if (sets[2] | sets[5] << 32) >> capability & 1:
+                _check(_libc.prctl(47, *map(ctypes.c_ulong, (2, capability, 0, 0))), "raise an ambient capability")
+        yield
+    finally:
+        sets[2] = sets[5] = 0  # That empties the ambient set too.
+        _check(_libc.capset(header, sets), "capset")
 
 
 def leave_keyring() -> None:

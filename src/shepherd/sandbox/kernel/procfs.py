@@ -1,11 +1,14 @@
 """Inside a keeper: what Linux's /proc tells about a run's processes."""
 
+import fcntl
 import os
 import re
+import select
 import socket
 import stat
+import termios
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from shepherd.sandbox.kernel import linux
@@ -38,7 +41,7 @@ def _list(path: str) -> list[int]:
         return []
 
 
-def _link(path: str) -> str:
+def link(path: str) -> str:
     try:
         return os.readlink(f"/proc/{path}")
     except OSError:
@@ -77,12 +80,45 @@ def holdings(pids: Iterable[int]) -> list[object]:
     """All about the files in use that an image depends on, and that another process could change."""
     found: list[object] = []
     for pid in pids:
-        found.append(read(f"{pid}/maps"))
+        found += [read(f"{pid}/maps"), re.findall(rb"S(?:ig|hd)Pnd:.*", read(f"{pid}/status"))]
         for name in ("cwd", *(f"fd/{fd}" for fd in _list(f"{pid}/fd"))):
             with suppress(OSError):
                 file = os.stat(f"/proc/{pid}/{name}")
-                found.append((_link(f"{pid}/{name}"), file.st_mode, stat.S_ISREG(file.st_mode) and file.st_size))
+                found.append((link(f"{pid}/{name}"), file.st_mode, stat.S_ISREG(file.st_mode) and file.st_size))
     return found
+
+
+def descriptors(pid: int) -> Iterator[tuple[int, str, os.stat_result]]:
+    for fd in _list(f"{pid}/fd"):
+        with suppress(OSError):
+            yield fd, link(f"{pid}/fd/{fd}"), os.stat(f"/proc/{pid}/fd/{fd}")
+
+
+def has_unread(pid: int) -> bool:
+    """Whether input waits in a pipe, socket, terminal or watch. Another process can add to it, or take it, unseen."""
+    fds = [fd for fd, name, found in descriptors(pid) if not (name.startswith("/") and stat.S_ISREG(found.st_mode))]
+    for copy in _copies(pid, fds):
+        with suppress(OSError):
+            mode = os.fstat(copy).st_mode
+            if stat.S_ISSOCK(mode) or link(f"self/fd/{copy}").endswith("[eventfd]"):
+                if _is_readable(copy):
+                    return True
+            elif any(fcntl.ioctl(copy, termios.FIONREAD, bytes(4))):
+                return True
+    return False
+
+
+def has_unread_datagrams(pid: int) -> bool:
+    """CRIU keeps the queue of a Unix socket, but not of a UDP one."""
+    sockets = _sockets(pid, [fd for fd, name, _ in descriptors(pid) if name.startswith("socket:")])
+    internet = socket.AF_INET, socket.AF_INET6
+    return any(one.family in internet and one.type == socket.SOCK_DGRAM and _is_readable(one.fileno()) for one in sockets)
+
+
+def _is_readable(fd: int) -> bool:
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return any(events & select.POLLIN for _, events in poll.poll(0))
 
 
 def mapped(pids: Iterable[int]) -> set[bytes]:
@@ -102,23 +138,23 @@ def describe(pids: Iterable[int]) -> list[dict[str, Any]]:
             continue
         start, argv, variables = _origin(pid) or (None, argv, _words(f"{pid}/environ"))
         env = dict(word.split("=", 1) for word in variables if word.find("=") > 0)
-        links = {fd: _link(f"{pid}/fd/{fd}") for fd in _list(f"{pid}/fd")}
+        links = {fd: link(f"{pid}/fd/{fd}") for fd in _list(f"{pid}/fd")}
         owner = [line.split()[1] for line in read(f"{pid}/status").splitlines() if line.startswith((b"Uid:", b"Gid:"))]
-        listening, connected = _tcp(pid, [fd for fd, link in links.items() if link.startswith("socket:")])
+        listening, connected = _tcp(pid, [fd for fd, name in links.items() if name.startswith("socket:")])
         found.append(
             {
                 "pid": pid,
                 "parent": now.parent,
                 "argv": argv,
                 "working": now.state in "RD",
-                "cwd": start or _start_directory(_link(f"{pid}/cwd"), env.get("PWD"), argv),
+                "cwd": start or _start_directory(link(f"{pid}/cwd"), env.get("PWD"), argv),
                 "env": env,
                 "owner": list(map(int, owner)),
                 "streams": [links.get(fd, "") for fd in range(3)],
                 "ports": listening,
                 "connections": connected,
-                "pipes": [link for link in links.values() if link.startswith("pipe:")],
-                "mounts": _link(f"{pid}/ns/mnt"),
+                "pipes": [name for name in links.values() if name.startswith("pipe:")],
+                "mounts": link(f"{pid}/ns/mnt"),
             }
         )
     return found
@@ -166,12 +202,15 @@ def _tcp(pid: int, fds: list[int]) -> tuple[list[int], list[tuple[int, int]]]:
 
 
 def _sockets(pid: int, fds: list[int]) -> Iterator[socket.socket]:
+    for copy in _copies(pid, fds):
+        with suppress(OSError), socket.socket(fileno=os.dup(copy)) as found:
+            yield found
+
+
+def _copies(pid: int, fds: list[int]) -> Iterator[int]:
+    """Each is open until the next is taken."""
     for fd in fds:
-        with suppress(OSError):
-            process = linux.pidfd_open(pid)
-            try:
-                copy = linux.syscall(_PIDFD_GETFD, "copy a descriptor", process, fd, 0)
-            finally:
-                os.close(process)
-            with socket.socket(fileno=copy) as found:
-                yield found
+        with suppress(OSError), ExitStack() as opened:
+            opened.callback(os.close, process := linux.pidfd_open(pid))
+            opened.callback(os.close, copy := linux.syscall(_PIDFD_GETFD, "copy a descriptor", process, fd, 0))
+            yield copy

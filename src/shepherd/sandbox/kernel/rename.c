@@ -90,7 +90,7 @@ int renameat(int from, const char *old, int to, const char *new) { return rename
 
 int rename(const char *old, const char *new) { return renameat2(AT_FDCWD, old, AT_FDCWD, new, 0); }
 
-/* Servers overwrite their argv and environment with a title. To restart one, census.py reads this copy:
+/* Servers overwrite their argv and environment with a title. To restart one, procfs.py reads this copy:
  * a mark, argc, the directory, each argument and each variable, with a NUL after each. */
 static char origin[32768] __attribute__((used)) = "-";
 
@@ -106,33 +106,3 @@ __attribute__((constructor)) static void keep_origin(int argc, char **argv, char
     }
     origin[0] = 's'; /* Only a whole copy has the mark. */
 }
-
-/* CRIU cannot dump an io_uring. libuv, and so Node 22 and later, asks for one through syscall(), and does
- * as well without: Docker refuses it too. Programs that depend on it use liburing, which does not come here. */
-#if defined(__x86_64__) || defined(__aarch64__)
-#include <stdarg.h>
-#define IO_URING_SETUP 425
-
-long syscall(long number, ...) {
-    long a[6], result = -ENOSYS;
-    va_list rest;
-    va_start(rest, number);
-    for (int i = 0; i < 6; i++) a[i] = va_arg(rest, long);
-    va_end(rest);
-    if (number != IO_URING_SETUP) {
-#ifdef __x86_64__
-        register long r10 __asm__("r10") = a[3], r8 __asm__("r8") = a[4], r9 __asm__("r9") = a[5];
-        __asm__ volatile("syscall" : "=a"(result) : "a"(number), "D"(a[0]), "S"(a[1]), "d"(a[2]), "r"(r10), "r"(r8), "r"(r9)
-                         : "rcx", "r11", "memory");
-#else
-        register long x8 __asm__("x8") = number, x0 __asm__("x0") = a[0], x1 __asm__("x1") = a[1], x2 __asm__("x2") = a[2],
-                         x3 __asm__("x3") = a[3], x4 __asm__("x4") = a[4], x5 __asm__("x5") = a[5];
-        __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4), "r"(x5) : "memory");
-        result = x0;
-#endif
-    }
-    if ((unsigned long)result <= -4096UL) return result;
-    errno = -result;
-    return -1;
-}
-#endif

@@ -21,7 +21,11 @@ _BASE = """(version 1)
 (allow file-read* file-write-data file-ioctl
   (literal "/dev/null") (literal "/dev/zero") (literal "/dev/ptmx") (literal "/dev/dtracehelper") (subpath "/dev/fd"))
 (allow file-read* file-write* file-ioctl (require-all (regex #"^/dev/ttys[0-9]+$") (extension "com.apple.sandbox.pty")))
+(allow mach-lookup (global-name "com.apple.bsd.dirhelper"))
+(allow system-socket (socket-domain AF_UNIX))
 (allow network-bind network-inbound (local ip "localhost:*"))"""
+# Go's programs and pip check certificates through it. It fetches what one names, so it goes with a network grant.
+_TRUST = '(allow mach-lookup (global-name "com.apple.trustd.agent"))'
 
 
 def quote(path: str) -> str:
@@ -30,9 +34,10 @@ def quote(path: str) -> str:
     return '"' + "".join(chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in os.fsencode(path)) + '"'
 
 
-def profile(paths: Sequence[tuple[str, bool | None]], ports: Iterable[int]) -> str:
+def profile(paths: Sequence[tuple[str, bool | None]], ports: Iterable[int], *, online: bool = False) -> str:
     """Each path is writable, readable, or (`None`) closed. TCP reaches only `ports`, on loopback."""
     rules = [_BASE, *(f'(allow mach-lookup (global-name "com.apple.system.{name}"))' for name in _SERVICES)]
+    rules += [_TRUST] if online else []
     for path, writable in sorted(paths, key=lambda pair: len(pair[0])):
         where = f"(subpath {quote(path)})"
         rules.append(

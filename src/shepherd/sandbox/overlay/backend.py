@@ -6,11 +6,12 @@ for what changed since the last seal.
 """
 
 import errno
+import logging
 import os
 import socket
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -20,10 +21,11 @@ from shepherd.sandbox import janitor, limits
 from shepherd.sandbox.base import MOVE_AT_MOST, Entrance, Sandbox
 from shepherd.sandbox.cache import budget, integrity
 from shepherd.sandbox.cache.layers import Layers, Stack
-from shepherd.sandbox.checkpoint import processes
-from shepherd.sandbox.checkpoint.images import Images, Missing, find_criu
+from shepherd.sandbox.checkpoint import processes, program
+from shepherd.sandbox.checkpoint.images import Images, left_out
+from shepherd.sandbox.checkpoint.program import Missing, find_criu
 from shepherd.sandbox.keeper import mounts
-from shepherd.sandbox.launcher import Keeper, zygote
+from shepherd.sandbox.launcher import Keeper, Keepers, zygote
 from shepherd.sandbox.overlay import plan
 from shepherd.sandbox.rootfs import host
 from shepherd.store.database import disk_error
@@ -58,8 +60,8 @@ class OverlayBackend:
         shim = host.shim()
         zygote().launch(argv, env | ({"LD_PRELOAD": shim} if shim else {}), fds)
 
-    def enforcement(self, start: Start) -> dict[str, Any]:
-        return plan.enforcement(start, unenforced=self._unenforced)
+    def enforcement(self, start: Start, user: str | None = None) -> dict[str, Any]:
+        return plan.enforcement(start, user or host.chosen_user(), unenforced=self._unenforced)
 
 
 @dataclass
@@ -75,6 +77,7 @@ class _Mounted:
     fds: dict[bytes, int] = field(default_factory=dict)
     image: str | None = None  # Of the last dump.
     mapped: set[bytes] = field(default_factory=set)  # As of the last freeze.
+    shared: bool = False  # Whether /dev/shm has files, as of the last command or freeze.
     anchored: int = 0  # The weight when the anchor last moved.
     made: int = field(default_factory=time.time_ns)
     scanned: int = 0  # When the upper directories were last scanned, in nanoseconds.
@@ -130,11 +133,10 @@ class Overlay(Sandbox):
         if self._mounted is None:
             guard = self._layers.guarded()
             try:
-                while not self._mount():
-                    self.dirty = True
-                    self.down()
                 if self.state.processes:
                     self._revive(processes.read(self.store.objects, self.state.processes))
+                else:
+                    self._mount_whole(None)
             except BaseException as error:
                 self.dirty = True
                 self.down()
@@ -148,10 +150,18 @@ class Overlay(Sandbox):
         assert self._mounted
         return self._mounted
 
-    def _mount(self) -> bool:
+    def _keepers(self) -> Keepers:
+        return zygote() if plan.user(self.start, self.user) == "root" else zygote().as_user()
+
+    def _mount_whole(self, since: tuple[list[int], int] | None) -> None:
+        while not self._mount(since):
+            self.dirty = True
+            self.down()
+
+    def _mount(self, since: tuple[list[int], int] | None) -> bool:
         """Tells whether the layers were whole. If not, the damaged ones were dropped."""
         objects, cache = self.store.objects, self._layers.directory
-        keeper = zygote().keeper()
+        keeper = self._keepers().keeper()
         # With the whole root granted, mounting looks nothing up in it, so its top layer can be written meanwhile.
         whole = [path for path, _ in self.start.policy.paths] == ["."]
         begun = self._layers.begin(objects, self.state.tree, self.anchor) if whole else None
@@ -171,7 +181,8 @@ class Overlay(Sandbox):
             volumes[volume] = [f"{layer.name}/{volume}" for layer in reversed(stack) if volume in layer.volumes]
         wanted = plan.for_keeper(self.store, self._layers, self.start)
         with theirs:
-            keeper.post("mount", [theirs.fileno()], plan=wanted | {"cache": cache, "scratch": scratch, "volumes": volumes})
+            wanted |= {"cache": cache, "scratch": scratch, "volumes": volumes}
+            keeper.post("mount", [theirs.fileno()], plan=wanted, since=since)
         mounted.lock.acquire()
         with open(f"{mounted.scratch}/layers", "w") as file:  # For `gc`, which cannot look until the guard is released.
             file.write("\n".join(layer.name for layer in stack))
@@ -199,28 +210,42 @@ class Overlay(Sandbox):
             self.down()
 
     def _revive(self, record: processes.Report) -> None:
-        """Bring a record's processes back: with their memory if that can be done, and else by starting them again."""
-        keeper = self._live().keeper
-        if record["processes"]:
+        """Mount, and bring a record's processes back: each with its memory if that can be done, and else by a restart."""
+        with ExitStack() as opened:
             try:
-                if "image" not in record:
-                    raise Missing(record.get("why", "they were recorded with no image"))
-                criu, most = find_criu(), limits.current()._asdict()
-                with self._images.read(record["image"]) as image, self._images.ways() as ways:
-                    keeper.call("restore", [*ways, image], criu=criu, logs=record["logs"], limits=most)
-                    os.utime(image)
+                image, notes = opened.enter_context(self._images.of(record))
             except Missing as missing:
-                why = str(missing)
-            except OSError as error:
-                why = f"CRIU could not restore them ({error.strerror})"
+                self._mount_whole(None)
+                reasons = self._go_without(record, missing)
             else:
-                keeper.post("thaw")
-                self.busy, self.restored, self.why_restored = True, "memory", None
-                return
-        keeper.call("resume", logs=record["logs"], last=max((one["pid"] for one in record["processes"]), default=0))
+                self._mount_whole((notes["clock"], notes["last"]) if notes["groups"] else None)
+                reasons = self._load(record, image, notes)
         if record["processes"]:
-            self.restored, troubles = processes.restart(self, record, lambda: keeper.call("look")[0])
-            self.why_restored = "; ".join([why, *troubles])
+            keeper = self._live().keeper
+            processes.bring_back(self, record, reasons, lambda: keeper.call("look")[0])
+
+    def _load(self, record: processes.Report, image: int, notes: dict[str, Any]) -> dict[int, str]:
+        """Restore what an image holds. Gives why not, for each process that is still to be brought back."""
+        mounted, reasons = self._live(), left_out(record, notes)
+        criu = find_criu() if len(reasons) < len(record["processes"]) else None
+        try:
+            with self._images.ways() as ways:
+                request = {"criu": criu, "notes": notes, "logs": record["logs"], "limits": limits.current()._asdict()}
+                failed = mounted.keeper.call("restore", [*ways, image], **request)[0]["failed"]
+                os.utime(image)
+        except OSError as error:
+            return self._go_without(record, Missing(f"CRIU could not restore them ({error.strerror})"))
+        reasons |= {one["pid"]: failed[one["pid"]] for one in record["processes"] if one["pid"] in failed}
+        mounted.keeper.post("thaw")
+        self.busy = len(reasons) < len(record["processes"])
+        return reasons
+
+    def _go_without(self, record: processes.Report, missing: Missing) -> dict[int, str]:
+        if "image" in record and not record["processes"]:
+            logging.getLogger("shepherd").warning("The files in the run's /dev/shm did not come back: %s.", missing)
+        last = max((one["pid"] for one in record["processes"]), default=0)
+        self._live().keeper.call("resume", logs=record["logs"], last=last)
+        return left_out(record, missing)
 
     def look(self) -> processes.Report | None:
         return self._call("look")[0] if self._mounted else None
@@ -233,7 +258,8 @@ class Overlay(Sandbox):
 
     def _run(self, policy: Policy, **command: Any) -> tuple[dict[str, Any], str]:
         reply, _ = self._call("run", policy=policy.to_json(), **command)
-        zygote().prepare(lambda: plan.host_home(host.home()))
+        self._live().shared = reply["shared"]
+        self._keepers().prepare(lambda: plan.host_home(host.home()))
         return reply, self._live().scratch
 
     def entrance(self, policy: Policy) -> Entrance:
@@ -246,38 +272,44 @@ class Overlay(Sandbox):
     def tcp_socket_if_up(self) -> socket.socket | None:
         if mounted := self._mounted:
             with suppress(ShepherdError):
-                return socket.socket(fileno=mounted.side.call("tcp_socket")[1][0])
+                return socket.socket(fileno=mounted.side.call("dialer")[1][0])
         return None
 
     def _capture(self, batch: Batch) -> State:
         if self._mounted is None:
             return self.state
         record, reread = None, set()
-        if self.busy or self.state.processes:
+        if self.busy or self.state.processes or self._mounted.shared:
             report = self._call("freeze")[0]
             self.busy, reread = report["busy"], report["mapped"] | self._mounted.mapped
-            self._mounted.mapped = report["mapped"]
-            record = processes.write(batch, self, self.start.root, report, **(self._dump(report) if self.busy else {}))
+            self._mounted.mapped, self._mounted.shared = report["mapped"], report["shared"]
+            memory = self._dump(report) if self.busy or report["shared"] else {}
+            record = processes.write(batch, self, self.start.root, report, **memory)
         return self.state._replace(tree=self._scan(batch, reread), processes=record)
 
     def _dump(self, report: processes.Report) -> dict[str, str]:
         """Have the keeper write an image while we continue. The processes stay frozen until it has."""
-        mounted = self._live()
+        mounted, criu, memory = self._live(), None, {}
+        nested = "a nested task's jail is around them, which an image cannot hold"
+        barred = {one["pid"]: nested for one in report["processes"] if "policy" in one}
+        try:
+            criu = find_criu() if self.busy else None
+        except Missing as missing:
+            program.suggest_setup(missing)
+            memory["why"] = str(missing)
+            if not report["shared"]:
+                mounted.image = None
+                return memory
         if not (report["same"] and mounted.image and self._images.has(mounted.image)):
+            watched = [plan.root(self.start), "/tmp", self.command_environment(self.start.policy)["HOME"]]
             try:
-                if any("policy" in one for one in report["processes"]):
-                    raise Missing("some are in a nested task's jail, which an image cannot hold")
-                if any(name.startswith(b"SYSV") for name in report["mapped"]):
-                    raise Missing("they use System V shared memory, which an image cannot hold")
-                home = self.command_environment(self.start.policy)["HOME"]
-                criu, watched = find_criu(), [plan.root(self.start), "/tmp", home]
                 with self._images.new() as (mounted.image, image), self._images.ways() as ways:
-                    mounted.keeper.post("dump", [*ways, image], criu=criu, bash=self.bash(), watched=watched)
-            except (Missing, OSError) as error:
+                    mounted.keeper.post("dump", [*ways, image], criu=criu, bash=self.bash(), watched=watched, barred=barred)
+            except OSError as error:
                 mounted.image = None
                 return {"why": str(error)}
         assert mounted.image
-        return {"image": mounted.image}
+        return memory | {"image": mounted.image}
 
     def _scan(self, batch: Batch, reread: Collection[bytes] = ()) -> str:
         mounted = self._live()
@@ -314,7 +346,7 @@ class Overlay(Sandbox):
                 self.anchor = self.state.tree
 
     def _restore(self, batch: Batch, state: State, anchor: str | None) -> None:
-        if self._mounted and not (self.busy or state.processes or self.state.processes):
+        if self._mounted and not (self.busy or state.processes or self.state.processes or self._mounted.shared):
             with suppress(OSError, ShepherdError):
                 if self._move(batch, self.capture(batch).tree, state.tree):
                     return
@@ -359,7 +391,7 @@ class Overlay(Sandbox):
             self.dirty = False
             return
         self._going_down()
-        if self.busy:
+        if self.busy or (mounted.shared and not self.dirty):  # The reply comes once the last image is complete.
             with suppress(ShepherdError):
                 mounted.keeper.call("kill")
         if self.dirty:  # A command may be running.

@@ -32,6 +32,11 @@ def root(start: Start) -> str:
     return start.root if start.policy.paths and within(start.image["bash"], directory) else directory
 
 
+def user(start: Start, chosen: str) -> str:
+    """The id that commands have: the user's "own", or that of "root", which installing packages takes."""
+    return "own" if chosen == "own" and not (start.image or start.policy.system) else "root"
+
+
 def _toolchains(start: Start) -> list[str]:
     return host.toolchains(start, _shown(host.home()))
 
@@ -113,13 +118,14 @@ def environment(start: Start, policy: Policy) -> dict[str, str]:
     return env
 
 
-def enforcement(start: Start, *, unenforced: bool) -> dict[str, Any]:
+def enforcement(start: Start, chosen_user: str, *, unenforced: bool) -> dict[str, Any]:
     """Mounts and namespaces enforce every grant, so that nothing is ever left for `unenforced` to waive."""
     found: dict[str, Any] = {
         "backend": "overlay",
         "files": "mounts and landlock" if "files" in landlock.covers() else "mounts",
         "network": "namespace and proxy" if start.policy.hosts else "namespace",
         "unenforced": [],
+        "user": user(start, chosen_user),
         "limits": limits.current()._asdict(),
     }
     if start.policy.system:

@@ -94,6 +94,13 @@ def chosen_variables() -> list[str]:
     return os.environ.get("SHEPHERD_ENV", "").replace(",", " ").split()
 
 
+def chosen_user() -> str:
+    """The id that `SHEPHERD_USER` gives the commands of new runs."""
+    if (name := os.environ.get("SHEPHERD_USER") or "own") not in ("own", "root"):
+        raise ShepherdError(f"SHEPHERD_USER is {name!r}.", "Give `own` for your own user id, or `root` for id 0.")
+    return name
+
+
 def _chosen() -> dict[str, str]:
     return {name: os.environ[name] for name in chosen_variables() if name in os.environ}
 
