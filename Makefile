@@ -7,9 +7,10 @@ PY := $(VENV)/bin/python
 # Tests and benchmarks start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench bench-cache stress proofs
+.PHONY: demo test test-all lint bench bench-cache stress proofs kernels
 
 demo: $(VENV)/.core
+	$(VENV)/bin/shepherd setup || echo 'Going on without it: the demo will restart its server, and lose its memory.'
 	$(VENV)/bin/shepherd demo
 
 test: $(VENV)/.test
@@ -41,11 +42,16 @@ proofs: $(VENV)/.test
 stress: $(VENV)/.test
 	$(PY) bench/stress.py
 
+# Tests on Debian's kernels 6.1 and 6.12 under QEMU, as root and not. With no KVM it takes hours, so CI leaves it out.
+TESTS ?= tests/runtime tests/sandbox
+kernels: $(VENV)/.core
+	scripts/kernels $(SHEPHERD_TOOLS)/kernels $(TESTS)
+
 $(PY):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shepherd needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV) || { rm -f $(PY); exit 1; }
 
-$(VENV)/.core: pyproject.toml src/shepherd/sandbox/kernel/rename.c | $(PY)
+$(VENV)/.core: pyproject.toml $(wildcard src/shepherd/sandbox/kernel/*.c) | $(PY)
 	$(PY) -m pip install -q --disable-pip-version-check -e .
 	@touch $@
 
