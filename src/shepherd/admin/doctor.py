@@ -116,7 +116,7 @@ def _overlay(ws: Workspace) -> Iterator[Finding]:
     yield _tried("task processes", _revive, ws, "Free some memory, or raise SHEPHERD_PARKED_MB.")
     yield memory(ws)
     yield _tried("installing packages", _system, ws, "Give runs an image: image=PATH, or --image PATH.")
-    yield _tried("a second user id", _second_user, ws, "Run Shepherd as root, and grant System.")
+    yield _tried("a second user id", _second_user, ws, remedies.for_more_users())
 
 
 def _jail(ws: Workspace) -> tuple[bool, str]:

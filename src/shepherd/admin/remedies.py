@@ -20,6 +20,11 @@ def _setting(top: Path, name: str) -> str:
     return ""
 
 
+def for_more_users() -> str:
+    ids = "--add-subuids 1000000-1065535 --add-subgids 1000000-1065535"
+    return f'Install newuidmap (`sudo apt-get install uidmap`). If /etc/subuid lacks you: sudo usermod {ids} "$USER"'
+
+
 def for_overlay(reason: str, top: Path = Path("/")) -> str:
     """`reason` is why a trial mount failed, on the host whose root is `top`."""
     if sys.platform != "linux":

@@ -12,6 +12,7 @@ from typing import Any
 
 from shepherd.errors import ShepherdError, Unavailable
 from shepherd.sandbox import wire
+from shepherd.sandbox.kernel import subids
 
 PACKAGE_PARENT = str(Path(__file__).parents[2])
 
@@ -122,7 +123,7 @@ class Zygote(Keepers):
         self._nested: Keepers | None = None
         try:
             if not (refusal := wire.receive(channel)[0]):
-                _map_ids(self.process.pid)
+                self.has_subids = _map_ids(self.process.pid)
                 wire.send(channel, None)
                 refusal = wire.receive(channel)[0]
         except (OSError, EOFError) as error:
@@ -158,14 +159,20 @@ def _refused(why: str) -> Unavailable:
     return Unavailable(f"This host refuses a user namespace ({why}).", "Run `shepherd doctor`.")
 
 
-def _map_ids(pid: int) -> None:
-    """Root keeps every id, so that packages and servers can have their own. Anyone else becomes 0."""
-    if os.geteuid() != 0:
+def _map_ids(pid: int) -> bool:
+    """Root keeps every id, so that packages and servers can have their own. Anyone else becomes 0.
+
+    Tells whether subordinate ids were mapped beside that.
+    """
+    written = subids.map_into(pid) if os.geteuid() else set()
+    if os.geteuid() != 0 and "gid_map" not in written:
         Path(f"/proc/{pid}/setgroups").write_text("deny")
     for name, own in (("uid_map", os.geteuid()), ("gid_map", os.getegid())):
         ranges = [line.split() for line in Path(f"/proc/self/{name}").read_text().splitlines()]
         every = "".join(f"{first} {first} {count}\n" for first, _, count in ranges)
-        Path(f"/proc/{pid}/{name}").write_text(every if os.geteuid() == 0 else f"0 {own} 1\n")
+        if name not in written:
+            Path(f"/proc/{pid}/{name}").write_text(every if os.geteuid() == 0 else f"0 {own} 1\n")
+    return bool(written)
 
 
 _zygote: Zygote | None = None

@@ -114,7 +114,7 @@ def test_a_bad_image_is_refused_with_the_reason(tmp_path, load, files, reason):
 def test_what_is_no_image(tmp_path, load):
     (tmp_path / "text").write_text("FROM debian\n")
     os.mkfifo(tmp_path / "fifo")
-    for name, reason in (("debian:12", "docker save NAME"), ("text", "Cannot read"), ("fifo", "neither")):
+    for name, reason in (("debian:12", "docker save"), ("text", "Cannot read"), ("fifo", "neither")):
         with pytest.raises(sp.ShepherdError, match=reason):
             load(tmp_path / name)
 

@@ -83,10 +83,12 @@ def test_redis_keeps_its_data_and_its_clients(ws):
     assert run.sh("redis-cli get kept").stdout == "7\n"
 
 
-def test_a_restored_process_is_in_its_jail(ws, root):
+@pytest.mark.parametrize("beside", ["true", "sleep 600 & sleep 600 | unshare --user cat &"], ids=["alone", "apart"])
+def test_a_restored_process_is_in_its_jail(ws, root, beside):
     (root / "open").mkdir()
     run = ws.open(ws.repo(grant=sp.ReadWrite.only("open")))
     run.sh('mkfifo open/ask open/told; while :; do eval "$(<open/ask)" >open/told 2>&1; done &')
+    run.sh(beside)
     fork = run.fork()
 
     def inside(where, command):
@@ -101,7 +103,8 @@ def test_a_restored_process_is_in_its_jail(ws, root):
     status = "grep -E '^(Cap|NoNewPrivs|Uid|Gid)' /proc/$BASHPID/status /proc/self/status -h"
     assert inside(fork, status) == inside(run, status)
     assert fork.sh("readlink /proc/$(pgrep -o bash)/cwd && pkill -o bash").stdout == f"{root}\n"
-    assert (fork.restored.processes, fork.read("README")) == ("memory", b"hello\n")
+    assert fork.restored.processes == ("memory" if beside == "true" else "restarted")
+    assert (fork._record.info.restored.each[0]["how"], fork.read("README")) == ("memory", b"hello\n")
 
 
 def test_a_veto_takes_a_server_back(ws):

@@ -62,7 +62,9 @@ def test_commands_have_the_users_id_and_come_back_with_it(ws, monkeypatch):
         ws.open()
 
 
-@pytest.mark.parametrize(("other", "why"), [(SYSTEM_V, "System V"), (UNDUMPABLE, "CRIU could not dump")])
+@pytest.mark.parametrize(
+    ("other", "why"), [(SYSTEM_V, "System V"), (UNDUMPABLE, "CRIU could not dump")], ids=["known", "tried"]
+)
 def test_a_server_keeps_its_memory_beside_a_process_that_cannot(ws, other, why):
     run = ws.open()
     run.write("server.py", servers.PYTHON)

@@ -14,6 +14,7 @@ from functools import cache as remembered
 from pathlib import Path
 from typing import NamedTuple
 
+from shepherd.sandbox.kernel import subids
 from shepherd.store.cache import Cache, overlay_name
 from shepherd.store.files import checkout
 from shepherd.store.locks import Lock
@@ -119,6 +120,15 @@ def _survey(caches: Path, needs: Needs) -> tuple[list[_Unit], set[Path], list[Pa
     return units, in_use, there
 
 
+def remove(path: str | Path) -> None:
+    """Remove a part of a cache. A run that was cut off may have left files of subordinate ids in it."""
+    try:
+        checkout.remove(path)
+    except PermissionError:
+        subids.reclaim(os.path.abspath(path))
+        checkout.remove(path)
+
+
 def drop(cache: Cache) -> None:
     """Remove a cache altogether, unless a run is using it."""
     with suppress(OSError):
@@ -164,4 +174,4 @@ def trim(cache: Cache, needs: Needs, limit: int | None, image_room: int = 0) -> 
         gone += [path for path, current in _overlays(caches) if not (current or any(path in one.parents for one in kept))]
     for path in gone + ([] if limit else [caches / "stat"]):
         with suppress(OSError):  # A killed run's last process may still be writing there.
-            checkout.remove(path)
+            remove(path)

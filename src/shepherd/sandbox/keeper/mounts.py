@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from shepherd.sandbox import hidden
+from shepherd.sandbox.keeper import owners
 from shepherd.sandbox.kernel import linux
 
 # Any directory would do that hides nothing we need. Only this namespace sees the mount.
@@ -296,6 +297,11 @@ def compose(plan: dict[str, Any]) -> dict[str, int]:
     restrict(new, root, plan["policy"], {name: f"{root}/{name}" for name in plan["own_python"]})
 
     fds = {name: os.open(f"{_STAGE}/{name}", os.O_PATH) for name in plan["volumes"]}
+    for name, paths in plan["owners"].items():
+        apart = {f"{path[1:]}/": number for number, path in enumerate(plan["copy_on_write"])} if name == "system" else {}
+        for path, owner in paths.items():
+            top = next((top for top in apart if f"{path}/".startswith(top)), None)
+            owners.give(f"{_STAGE}/{apart[top]}/{path[len(top) :]}" if top else f"{_STAGE}/{name}/{path}", owner)
     for fd in held:
         os.close(fd)
     if plan["image"]:

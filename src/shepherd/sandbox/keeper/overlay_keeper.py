@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from shepherd.sandbox import wire
-from shepherd.sandbox.keeper import clock, imaging, jail, mounts, volatile
+from shepherd.sandbox.keeper import clock, imaging, jail, mounts, owners, volatile
 from shepherd.sandbox.keeper.commands import Commands
 from shepherd.sandbox.keeper.criu import Criu, spawn_capable
 from shepherd.sandbox.keeper.freezer import Background
@@ -19,6 +19,7 @@ from shepherd.sandbox.keeper.jail import Jail
 from shepherd.sandbox.kernel import linux
 
 _SET_INTERFACE_FLAGS = 0x8914
+_TMPFS_SIZE = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2  # What the kernel gives a new one.
 _POSTED = ("dump", "thaw", "warm")  # These have no reply: the driver continues meanwhile.
 _Reply = tuple[dict[str, Any], list[int]]
 
@@ -33,7 +34,7 @@ class _Keeper:
         self._policies: dict[str, dict[str, Any]] = {}  # Each jail's, by its mount namespace.
         self._failure: OSError | None = None
         self._last_pid: int | None = None
-        self._memory = 0.0
+        self._memory = _TMPFS_SIZE
         with suppress(OSError):  # The run's /proc/sys is read-only.
             self._last_pid = os.open("/proc/sys/kernel/ns_last_pid", os.O_WRONLY)
         try:
@@ -69,11 +70,11 @@ class _Keeper:
 
     def _limit(self, limits: dict[str, float]) -> None:
         """Files in memory stay within the run's limit even when no process is left to kill."""
-        if self._memory != limits["memory"]:
-            self._memory = limits["memory"]
+        if self._memory != (size := min(int(limits["memory"]), _TMPFS_SIZE)):
+            self._memory = size
             with suppress(OSError):  # They are larger already.
                 flags = linux.REMOUNT | linux.NOSUID | linux.NODEV
-                linux.mount("", volatile.SHARED, flags=flags, options=f"size={int(self._memory)}")
+                linux.mount("", volatile.SHARED, flags=flags, options=f"size={size}")
 
     def mount(self, fds: list[int], plan: dict[str, Any], since: tuple[list[int], int] | None) -> _Reply:
         """`since` has the clocks and the highest process id of an image that is to be restored."""
@@ -83,6 +84,7 @@ class _Keeper:
             self._go_on_from(*since)
         spool = os.open(f"{plan['cache']}/{plan['scratch']}", os.O_PATH)
         volumes = mounts.compose(plan)
+        self._loan = owners.Loan(spool)
         self._root: str = plan["root"]
         self.commands = Commands(self.driver, spool, os.open(mounts.EXCHANGE, os.O_PATH))
         self.commands.watch.shared = volatile.SHARED
@@ -95,7 +97,7 @@ class _Keeper:
 
     def run(self, fds: list[int], policy: dict[str, Any], **command: Any) -> _Reply:
         assert self.commands
-        self._background.thaw()
+        self.thaw(fds)
         self._limit(command["limits"])
         reply = self.commands.run(self._jail(policy).spawn, **command)
         return reply | {"shared": bool(os.listdir(volatile.SHARED))}, []
@@ -133,7 +135,11 @@ class _Keeper:
         tool = Criu(criu, host, cache) if criu else None
         self._background.dump(imaging.Job(tool, os.dup(image), hold, watched, barred))
 
+    def lend(self, fds: list[int]) -> _Reply:
+        return {"owners": self._loan.lend()}, []
+
     def thaw(self, fds: list[int]) -> None:
+        self._loan.end()
         self._background.thaw()
 
     def outdate(self, fds: list[int]) -> _Reply:

@@ -19,18 +19,18 @@ from typing import Any
 from shepherd.errors import ShepherdError, Unavailable
 from shepherd.sandbox import janitor, limits
 from shepherd.sandbox.base import MOVE_AT_MOST, Entrance, Sandbox
-from shepherd.sandbox.cache import budget, integrity
+from shepherd.sandbox.cache import budget, integrity, trim
 from shepherd.sandbox.cache.layers import Layers, Stack
 from shepherd.sandbox.checkpoint import processes, program
 from shepherd.sandbox.checkpoint.images import Images, left_out
 from shepherd.sandbox.checkpoint.program import Missing, find_criu
 from shepherd.sandbox.keeper import mounts
 from shepherd.sandbox.launcher import Keeper, Keepers, zygote
-from shepherd.sandbox.overlay import plan
+from shepherd.sandbox.overlay import owners, plan
+from shepherd.sandbox.overlay.owners import LentScanner
 from shepherd.sandbox.rootfs import host
 from shepherd.store.database import disk_error
 from shepherd.store.files import checkout
-from shepherd.store.files.scan import Scanner
 from shepherd.store.locks import Lock
 from shepherd.store.objects import Batch
 from shepherd.store.store import Store
@@ -73,11 +73,12 @@ class _Mounted:
     stack: Stack
     scratch: str
     lock: Lock
-    scanners: dict[bytes, Scanner] = field(default_factory=dict)
+    scanners: dict[bytes, LentScanner] = field(default_factory=dict)
     fds: dict[bytes, int] = field(default_factory=dict)
     image: str | None = None  # Of the last dump.
     mapped: set[bytes] = field(default_factory=set)  # As of the last freeze.
     shared: bool = False  # Whether /dev/shm has files, as of the last command or freeze.
+    given: int = 0  # How many files were given to other users on mounting. Sealing would not make those fewer.
     anchored: int = 0  # The weight when the anchor last moved.
     made: int = field(default_factory=time.time_ns)
     scanned: int = 0  # When the upper directories were last scanned, in nanoseconds.
@@ -99,7 +100,7 @@ class _Mounted:
         for fd in self.fds.values():
             os.close(fd)
         with self.lock:
-            checkout.remove(self.scratch)
+            trim.remove(self.scratch)
 
 
 def _first_changes(batch: Batch, beneath: str, old: str, new: str) -> Iterator[str]:
@@ -153,6 +154,11 @@ class Overlay(Sandbox):
     def _keepers(self) -> Keepers:
         return zygote() if plan.user(self.start, self.user) == "root" else zygote().as_user()
 
+    @property
+    def _has_other_users(self) -> bool:
+        """Whether files can belong to subordinate ids."""
+        return bool(self.start.policy.system) and zygote().has_subids
+
     def _mount_whole(self, since: tuple[list[int], int] | None) -> None:
         while not self._mount(since):
             self.dirty = True
@@ -163,25 +169,28 @@ class Overlay(Sandbox):
         objects, cache = self.store.objects, self._layers.directory
         keeper = self._keepers().keeper()
         # With the whole root granted, mounting looks nothing up in it, so its top layer can be written meanwhile.
-        whole = [path for path, _ in self.start.policy.paths] == ["."]
+        whole = [path for path, _ in self.start.policy.paths] == ["."] and not self._has_other_users
         begun = self._layers.begin(objects, self.state.tree, self.anchor) if whole else None
         stack = begun or self._layers.stack(objects, self.state.tree, [self.anchor], self.first)
         scratch = self._layers.new_directory("live")
         side, theirs = socket.socketpair()
         mounted = self._mounted = _Mounted(keeper, Keeper(side), stack, f"{cache}/{scratch}", Lock(f"{cache}/{scratch}"))
         os.mkdir(f"{mounted.scratch}/upper")
-        volumes = {}
+        volumes, given = {}, {}
         for name in plan.volumes(self.start):
             volume, entry = name.decode(), tree.child(objects, self.state.tree, name)
             assert entry
             os.mkdir(f"{mounted.scratch}/{volume}")
             os.mkdir(upper := f"{mounted.scratch}/upper/{volume}")
             checkout.set_attributes(upper, entry)
-            mounted.scanners[name] = Scanner(upper, layer=True, over_host=name in OVER_HOST)
+            mounted.scanners[name] = LentScanner(upper, layer=True, over_host=name in OVER_HOST)
+            if self._has_other_users:
+                given[volume] = owners.in_tree(objects, entry.id)
+                mounted.given += len(given[volume])
             volumes[volume] = [f"{layer.name}/{volume}" for layer in reversed(stack) if volume in layer.volumes]
         wanted = plan.for_keeper(self.store, self._layers, self.start)
         with theirs:
-            wanted |= {"cache": cache, "scratch": scratch, "volumes": volumes}
+            wanted |= {"cache": cache, "scratch": scratch, "volumes": volumes, "owners": given}
             keeper.post("mount", [theirs.fileno()], plan=wanted, since=since)
         mounted.lock.acquire()
         with open(f"{mounted.scratch}/layers", "w") as file:  # For `gc`, which cannot look until the guard is released.
@@ -278,9 +287,14 @@ class Overlay(Sandbox):
     def _capture(self, batch: Batch) -> State:
         if self._mounted is None:
             return self.state
-        record, reread = None, set()
+        record, reread, report = None, set(), None
         if self.busy or self.state.processes or self._mounted.shared:
             report = self._call("freeze")[0]
+        if self._has_other_users:
+            lent = self._call("lend")[0]["owners"]
+            for scanner in self._mounted.scanners.values():
+                scanner.lent = lent
+        if report:
             self.busy, reread = report["busy"], report["mapped"] | self._mounted.mapped
             self._mounted.mapped, self._mounted.shared = report["mapped"], report["shared"]
             memory = self._dump(report) if self.busy or report["shared"] else {}
@@ -334,7 +348,7 @@ class Overlay(Sandbox):
             self._anchor_anew()
         elif was_busy and self.state.processes:
             self._live()
-        elif may_move and self._mounted and self._mounted.weight >= SEAL_AT:
+        elif may_move and self._mounted and self._mounted.weight >= SEAL_AT + 2 * self._mounted.given:
             self.down()
 
     def _anchor_anew(self) -> None:
@@ -348,7 +362,7 @@ class Overlay(Sandbox):
     def _restore(self, batch: Batch, state: State, anchor: str | None) -> None:
         if self._mounted and not (self.busy or state.processes or self.state.processes or self._mounted.shared):
             with suppress(OSError, ShepherdError):
-                if self._move(batch, self.capture(batch).tree, state.tree):
+                if not self._has_other_users and self._move(batch, self.capture(batch).tree, state.tree):
                     return
             self.dirty = True
         busy = self.busy or self._was_busy
