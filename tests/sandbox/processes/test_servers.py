@@ -186,5 +186,6 @@ def test_redis_keeps_its_data_beside_chromium(ws):
     assert out(fork, "redis-cli incr n") == "2"
     assert "Chrome/" in get(fork, 9222, "json/version")
     fates = {fate["command"].split()[0].rpartition("/")[2]: fate["how"] for fate in fork._record.info.restored.each}
-    assert fates["redis-server"] == "memory"
+    assert (fates["redis-server"], fates["chromium"]) == ("memory", "restarted")
+    assert "runs a Chromium browser" in fork._record.info.restored.why  # And so no step waited for a dump of it.
     assert "lost" not in fates.values(), fork._record.info.restored

@@ -110,6 +110,8 @@ def obstacle(pid: int) -> str | None:
         return None
     if b" /SYSV" in maps:
         return "uses System V shared memory"
+    if b"--type=zygote" in procfs.read(f"{pid}/cmdline"):  # It reserves terabytes, and watches files out of CRIU's reach.
+        return "runs a Chromium browser"
     if b"[io_uring]" in maps:
         return "uses an io_uring"
     if deleted := _DELETED.search(maps):
