@@ -37,5 +37,5 @@ with tempfile.TemporaryDirectory() as root, sp.workspace(root, model=Scripted(wo
     table = Path(root, "cities.csv")
     table.write_text("sentence,code\nFly to Oslo,OSL\nI live in Madrid,MAD\nBack from Lima,LIM\nOff to Sydney,SYD\n")
     found = optimize(ws, city_code, table, lambda example, run: run.result == example["code"], proposer=proposer)
-    print(f"{found.diff}\nHeld out: {found.before:.0%} before, {found.after:.0%} after, in {found.calls} model calls.")
+    print(f"{found.diff}\n{found} It took {found.calls} model calls.")  # One held-out example can prove nothing.
     assert found.task("Ferry to Helsinki") == "HEL"

@@ -69,13 +69,13 @@ def test_it_keeps_only_an_edit_that_mends_and_pays_only_for_what_edits_reach(ws)
         "kept",
     ]
     assert (found.before, found.after) == (0, 1) and found.diff.splitlines()[-2:] == ["-Copy.", "+upper"]
-    assert (found.calls, found.tokens) == (len(model.calls), 11 * len(model.calls)) == (13, 143)
+    assert (found.calls, found.tokens) == (len(model.calls), 11 * len(model.calls)) == (17, 187)
     assert found.task("new") == "NEW"
 
 
-def test_an_edit_that_is_worse_on_held_out_examples_is_dropped(ws):
+def test_held_out_examples_choose_nothing_and_so_can_show_a_loss(ws):
     found = search(ws, proposing(Edit("shout", "upper")), held_out=[{"text": "bc", "want": "bc"}])
-    assert found.candidates[1].verdict.startswith("worse") and (found.diff, found.after) == ("", 1)
+    assert found.diff and (found.before, found.after, found.improved) == (1, 0, False)
 
 
 def test_a_model_proposes_from_failed_traces_and_never_sees_held_out_examples(ws):
@@ -95,13 +95,13 @@ def test_a_model_and_its_settings_are_edited(ws):
 def test_it_stops_within_its_budget_and_resumes_without_paying_twice(ws, root, tmp_path):
     model, journal = Scripted(answer), tmp_path / "journal"
     proposer = proposing(Edit("tidy", "strip"), Edit("shout", "upper"))
-    first = search(ws, proposer, model, max_calls=10, journal=journal)
+    first = search(ws, proposer, model, max_calls=12, journal=journal)
     assert first.after == 0 and first.calls == len(model.calls) == 8
     with journal.open("a") as file:
         file.write('["half a li')
     with sp.workspace(root) as other:
         second = search(other, proposer, model, journal=journal)
-        assert second.after == 1 and second.calls == len(model.calls) == 11
+        assert second.after == 1 and second.calls == len(model.calls) == 15
         with pytest.raises(sp.ShepherdError, match="not the journal of this search"):
             search(other, proposer, journal=journal, seed=1)
 
@@ -113,7 +113,7 @@ def test_an_edit_that_makes_runs_longer_is_cut_at_the_budget(ws, tmp_path):
 
     model, proposer = Scripted(answer), proposing(Edit("shout", replacement="insist"))
     options = {"choices": [insist], "journal": tmp_path / "journal"}
-    found = search(ws, proposer, model, max_calls=10, **options)
+    found = search(ws, proposer, model, max_calls=12, **options)
     assert found.calls == len(model.calls) == 10 and len(found.candidates) == 1
     found = search(ws, proposer, model, **options)
     assert found.after == 1 and found.calls == len(model.calls)

@@ -1,13 +1,11 @@
 """Two small meta-agents: the best of N attempts, and retrying from the last green step."""
 
-from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import NamedTuple
 
 import shepherd as sp
-
-Check = str | Callable[[sp.Run], float]
+from shepherd.meta.scores import Check, checked, require_check
 
 
 class Attempt(NamedTuple):
@@ -19,21 +17,14 @@ def _score(run: sp.Run, check: Check, at: int | None = None) -> tuple[float, str
     """A check's score, and what it printed. A command, or a look at an earlier step, gets a throwaway fork."""
     if callable(check) and at is None:
         return float(check(run)), ""
-    fork = run.fork(at)
-    try:
-        if callable(check):
-            return float(check(fork)), ""
-        done = fork.sh(check, timeout=600)
-        return float(done.exit_code == 0), (done.stdout + done.stderr)[-2000:]
-    finally:
-        fork.discard()
+    score = checked(run, check, at)
+    return float(score), score.feedback
 
 
 def _require(count: int, check: Check) -> None:
     if not isinstance(count, int) or count < 1:
         raise sp.ShepherdError(f"{count!r} is not a number of attempts.", "Give a whole number, 1 or more.")
-    if not (callable(check) or isinstance(check, str)):
-        raise sp.ShepherdError(f"{check!r:.60} is not a check.", "Give a command, or a function from a run to a score.")
+    require_check(check)
 
 
 def _attempt(run: sp.Run, check: Check) -> Attempt:

@@ -12,7 +12,7 @@ from shepherd.meta import reading
 class Situation:
     """`other` is the worker that a conflict is with, and `earlier` counts this worker's interventions so far."""
 
-    kind: Literal["conflict", "stuck", "progress"]
+    kind: Literal["conflict", "stuck", "progress", "check"]
     worker: sp.Run
     detail: str
     other: sp.Run | None
@@ -37,13 +37,18 @@ Policy = Callable[[Situation], Decision]
 
 
 def rules(situation: Situation) -> Decision:
-    """The second writer builds on the first. A stuck worker is restarted twice, from its last write, and then dropped."""
+    """The second writer builds on the first. A stuck worker is restarted twice, from its last write, and then dropped.
+
+    Work that fails the check is sent back twice, and then dropped too.
+    """
     if situation.kind == "progress":
         return Decision("allow")
     if situation.kind == "conflict":
         return Decision("handoff")
     if situation.earlier >= 2:
         return Decision("discard")
+    if situation.kind == "check":
+        return Decision("note", f"{situation.detail}\nFix that.")
     return Decision("restart", f"You were taken back to this point, so try another way. {situation.detail}")
 
 

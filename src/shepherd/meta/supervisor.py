@@ -1,19 +1,23 @@
 """Workers side by side on one repository, with each write checked against the others' before it lands."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple, get_args, get_type_hints
 
 import shepherd as sp
+from shepherd.meta import scores
 from shepherd.meta.policies import Decision, Policy, Situation, by_model, rules
 
 _WRITES = (sp.Shell, sp.WriteFile, sp.EditFile, sp.Merge)
 _ACTIONS = get_args(get_type_hints(Decision)["action"])
 _REPEATS = 3  # The same effect with the same outcome this often in a row is a loop.
+_POLLS = re.compile(r"\b(sleep|wait|curl|wget|nc|ping|pg_isready|redis-cli|ss|netstat|lsof|pgrep|localhost)\b|/dev/tcp/")
 _LANDING = 5.0  # Seconds that a write waits for the one before it to be committed.
 
 
@@ -32,11 +36,14 @@ def supervise(
     *,
     every: int | None = None,
     max_interventions: int = 6,
+    check: scores.Check | None = None,
+    patience: float = 120.0,
 ) -> Supervised:
     """Run workers, as `ws.prepare` gives them, to their end, and merge their work into one run.
 
     The policy is asked when a write would conflict, when a worker fails or goes round in circles,
     and after `every` so many steps of a worker. One that needs more than `max_interventions` is left out.
+    It is also asked when the merged work fails `check`. A worker may poll for `patience` seconds before it counts as stuck.
     """
     workers = list(workers) if isinstance(workers, Iterable) else []
     if not workers or not all(isinstance(run, sp.Run) and run.status != "open" for run in workers):
@@ -50,19 +57,23 @@ def supervise(
         )
     if not (isinstance(max_interventions, int) and isinstance(every, int | None)):
         raise sp.ShepherdError("`every` and `max_interventions` are counts.", "Give whole numbers.")
-    merged, team = ws.open(), _Team(workers, chosen, every, max_interventions)
+    if not (isinstance(patience, int | float) and patience >= 0):
+        raise sp.ShepherdError(f"patience={patience!r} is not a time.", "Give a number of seconds.")
+    if check is not None:
+        scores.require_check(check)
+    base, team = ws.open(), _Team(workers, chosen, every, max_interventions, patience)
     try:
+        team.start()
         team.work()
+        while check is not None and team.send_back(base, check):
+            team.work()
     except BaseException:
-        merged.discard()
+        base.discard()
         raise
-    left_out = []
-    for worker in team.workers:
-        if worker.state == "done" and not merged.conflicts(worker.run):
-            merged.merge(worker.run)
-        else:
-            left_out.append(worker.run)
-    return Supervised(merged, left_out, team.decisions)
+    finally:
+        team.stop()
+    taken = _merge(base, team.finished())
+    return Supervised(base, [worker.run for worker in team.workers if worker not in taken], team.decisions)
 
 
 @dataclass(eq=False)
@@ -78,34 +89,89 @@ class _Worker:
     seen: int = 0
 
 
+def _merge(run: sp.Run, workers: Sequence[_Worker]) -> list[_Worker]:
+    """Merge each worker that does not conflict with those before it, and give them."""
+    taken = []
+    for worker in workers:
+        if not run.conflicts(worker.run):
+            run.merge(worker.run)
+            taken.append(worker)
+    return taken
+
+
+def _on_trial(base: sp.Run, workers: Sequence[_Worker], check: scores.Check) -> tuple[scores.Score, list[_Worker]]:
+    trial = base.fork()
+    try:
+        taken = _merge(trial, workers)
+        return scores.checked(trial, check), taken
+    finally:
+        trial.discard()
+
+
+def _at_fault(base: sp.Run, workers: Sequence[_Worker], check: scores.Check) -> _Worker:
+    """The last without whom the check passes, or else the first whose work breaks it. Failing both, each in turn."""
+    for worker in reversed(workers):
+        if _on_trial(base, [other for other in workers if other is not worker], check)[0] >= 1:
+            return worker
+    for count in reversed(range(len(workers) - 1)):
+        if _on_trial(base, workers[:count], check)[0] >= 1:
+            return workers[count]
+    return min(reversed(workers), key=lambda worker: worker.interventions)
+
+
 class _Team:
-    def __init__(self, runs: Sequence[sp.Run], policy: Policy, every: int | None, most: int) -> None:
+    def __init__(self, runs: Sequence[sp.Run], policy: Policy, every: int | None, most: int, patience: float) -> None:
         self.workers = [_Worker(run) for run in runs]
         self.decisions: list[tuple[Situation, Decision]] = []
-        self._policy, self._every, self._most = policy, every, most
+        self._policy, self._every, self._most, self._patience = policy, every, most, patience
         self._turn = threading.Lock()  # One check at a time, or two staged writes could each miss the other.
         self._landing: tuple[sp.Run, sp.Commit] | None = None
         self._allowed: set[tuple[frozenset[sp.Run], str]] = set()
         self._fault: Exception | None = None
 
+    def start(self) -> None:
+        for worker in self.workers:
+            with ExitStack() as handlers:
+                for kind in _WRITES:
+                    handlers.enter_context(sp.handle(kind, partial(self._guard, worker), required=False))
+                worker.run.resume()
+
     def work(self) -> None:
-        try:
-            for worker in self.workers:
-                with ExitStack() as handlers:
-                    for kind in _WRITES:
-                        handlers.enter_context(sp.handle(kind, partial(self._guard, worker), required=False))
-                    worker.run.resume()
-            while busy := [worker for worker in self.workers if worker.state in ("working", "held")]:
-                for worker in busy:
-                    self._watch(worker) if worker.state == "working" else self._carry_out(worker)
-                    if self._fault:
-                        raise self._fault
-                time.sleep(0.02)
-        finally:
-            for worker in self.workers:
-                if worker.state in ("working", "held"):
-                    worker.state = "out"
-                    worker.run.stop()
+        while busy := [worker for worker in self.workers if worker.state in ("working", "held")]:
+            for worker in busy:
+                self._watch(worker) if worker.state == "working" else self._carry_out(worker)
+                if self._fault:
+                    raise self._fault
+            time.sleep(0.02)
+
+    def stop(self) -> None:
+        for worker in self.workers:
+            if worker.state in ("working", "held"):
+                worker.state = "out"
+                worker.run.stop()
+
+    def finished(self) -> list[_Worker]:
+        return [worker for worker in self.workers if worker.state == "done"]
+
+    def send_back(self, base: sp.Run, check: scores.Check) -> bool:
+        """Check the merged work, and act on a failure. Tells whether it must be checked again."""
+        score, taken = _on_trial(base, self.finished(), check)
+        if score >= 1 or not taken:
+            return False
+        worker = _at_fault(base, taken, check)
+        others = [other for other in taken if other is not worker]
+        together = f"Merged with the work of {', '.join(other.run.name for other in others)}, this" if others else "This"
+        detail = (
+            f"{together} work fails the check{f' `{check}`' if isinstance(check, str) else ''}.\n{score.feedback}".strip()
+        )
+        _, decision = self._ask("check", worker, detail, others[-1].run if others else None)
+        if decision.action == "note":
+            _merge(worker.run, others)  # So that it can see the failure for itself.
+            worker.state = "working"
+            worker.run.say(decision.note or detail).resume()
+        elif decision.action != "allow":
+            self._hold(worker, decision, worker.run.head.step)
+        return decision.action != "allow"
 
     def _guard(self, worker: _Worker, effect: sp.Effect, proceed: Callable[[sp.Effect], Any]) -> Any:
         outcome = proceed(effect)
@@ -177,12 +243,13 @@ class _Team:
         if status == "running" and step == worker.seen:
             return
         worker.seen = step
+        loops = status == "running" and _loops(run, worker.looked, self._patience)  # It may wait for a command to end.
         with self._turn:
             if worker.state != "working" or status == "paused":
                 return
             if status == "finished":  # A body's own writes pass no handler, so they are checked now.
                 found = self._check(worker)
-            elif status in ("failed", "exhausted") or (status == "running" and _loops(run, worker.looked)):
+            elif status in ("failed", "exhausted") or loops:
                 found = self._ask("stuck", worker, run.error.cause if run.error else "It repeats the same step.")
             elif status == "running" and self._every and step >= worker.looked + self._every:
                 found = self._ask("progress", worker, f"It is at step {step}.")
@@ -230,8 +297,18 @@ class _Team:
         return False
 
 
-def _loops(run: sp.Run, since: int) -> bool:
-    latest = run.trace[max(since + 1, len(run.trace) - 4 * _REPEATS) :]
-    acts = [commit for commit in latest if not isinstance(commit.effect, sp.ModelCall)][-_REPEATS:]
-    same = all(not one.changes and (one.effect, one.outcome) == (acts[0].effect, acts[0].outcome) for one in acts)
-    return len(acts) == _REPEATS and same
+def _loops(run: sp.Run, since: int, patience: float) -> bool:
+    """Whether it keeps doing one thing to no effect. Polling looks the same, and is given time."""
+    streak: list[sp.Commit] = []
+    for commit in takewhile(lambda commit: commit.step > since, reversed(run.trace)):
+        if isinstance(commit.effect, sp.ModelCall):
+            continue
+        if commit.changes or (streak and (commit.effect, commit.outcome) != (streak[0].effect, streak[0].outcome)):
+            break
+        streak.append(commit)
+    if len(streak) < _REPEATS:
+        return False
+    if streak[0].time - streak[-1].time >= patience:
+        return True
+    effect = streak[0].effect
+    return not ((isinstance(effect, sp.Shell) and _POLLS.search(effect.command)) or run.processes())

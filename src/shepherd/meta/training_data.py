@@ -28,6 +28,9 @@ class Sample(TypedDict):
 def samples(trees: Iterable[Tree]) -> Iterator[Sample]:
     """Every sampled token is unmasked in exactly one sample. Prompts, tool output and a sibling's prefix are masked."""
     for tree in trees:
+        if len(models := {getattr(turn.effect, "model", "") for leaf in tree.leaves for turn in leaf.turns}) > 1:
+            cause = f"The rollouts of {tree.problem.name} call {' and '.join(sorted(models))}, and any may be the policy."
+            raise sp.ShepherdError(cause, "Give it to rollouts() as model=, or to the task.")
         for leaf in tree.leaves:
             if leaf.reward is not None:
                 yield from _sequences(tree.problem.name, leaf, leaf.reward)

@@ -15,15 +15,16 @@ class Problem:
 
     name: str
     start: sp.Run
-    verify: Callable[[sp.Run], float]
+    verify: Callable[[sp.Run], float | tuple[float, str]]
 
 
 @dataclass
 class Rollout:
     """One run to its end. A sibling shares its root's first `fork` turns.
 
-    `turns` are the model's replies that this rollout paid for, `tokens` their length, and `advantages` their
-    credit. `reward` is `None` where the model's server or the verifier failed, and `error` says how.
+    `turns` are the policy's replies that this rollout paid for, `tokens` their length, and `advantages` their
+    credit. `reward` is `None` where the model's server or the verifier failed, and `error` says how. `feedback` is
+    what the verifier said.
     """
 
     run: sp.Run
@@ -34,6 +35,7 @@ class Rollout:
     tokens: int | None = 0
     advantages: list[float] = field(default_factory=list)
     siblings: list[Rollout] = field(default_factory=list)
+    feedback: str = field(default="", repr=False)
 
 
 @dataclass
