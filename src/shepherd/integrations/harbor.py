@@ -1,23 +1,27 @@
-"""Tasks in the Harbor (Terminal-Bench 2) folder format, as problems for `rollouts`."""
+"""Tasks in the Harbor (Terminal-Bench 2) folder format, as problems for `rollouts`; and an `Environment` for Harbor."""
 
 import json
 import os
 import re
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
+from typing import Any
 
 import shepherd as sp
 from shepherd.integrations import harbor_folder
 from shepherd.integrations.harbor_folder import Folder
 from shepherd.meta import Problem
+from shepherd.meta.scores import Score
 from shepherd.runtime import internal
 from shepherd.testing import Scripted, call
 
-__all__ = ["problems"]
+__all__ = ["problems"]  # And `Environment`, which needs Harbor, and so is imported on first use.
 
 _Files = list[tuple[str, bytes, bool]]
+_OUTPUT = 20_000  # Characters, from the end of what a verifier prints.
 _TEMPLATE = re.compile(r"\$\{(\w+)(?::-(.*))?\}", re.DOTALL)
 # A new shell with the variables that this one was born with, and none of the agent's functions, aliases or exports.
 # In POSIX mode, no function can stand in for `unset` or `exec`.
@@ -25,6 +29,14 @@ _FRESH_SHELL = (
     r"POSIXLY_CORRECT=1; \unset -f builtin; \builtin mapfile -d '' __born </proc/$$/environ; "
     r'\exec /usr/bin/env -i "${__born[@]}" "$BASH" -c '
 )
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Environment":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from shepherd.integrations.harbor_environment import Environment
+
+    return Environment
 
 
 @sp.task
@@ -44,18 +56,30 @@ def problems(
     model: sp.Model | str | None = None,
     images: str | os.PathLike[str] | None = None,
     settings: dict[str, object] | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
 ) -> list[Problem]:
     """The task in the folder `path`, or all those beneath it. Their runs are kept in `ws`, and see none of its files.
 
     `model` may also be `"oracle"`, which runs the reference solution, or `"idle"`, which does nothing.
     `images` is a directory that may hold a task's image, as NAME.tar or a root directory NAME.
+    `include` and `exclude` are glob patterns for the tasks' names.
     """
-    if images and not os.path.isdir(images):
-        raise sp.ShepherdError(f"{images} is not a directory.", "Give one that holds each task's image as NAME.tar.")
-    made = []
+    patterns = ([given] if isinstance(given, str) else given for given in (include, exclude))
+    return prepare(ws, harbor_folder.find(Path(path), *patterns), model, images, settings or {})
+
+
+def prepare(
+    ws: sp.Workspace,
+    folders: Sequence[Folder],
+    model: sp.Model | str | None,
+    images: str | os.PathLike[str] | None,
+    settings: dict[str, object],
+) -> list[Problem]:
+    ready, made = harbor_folder.ready_images(images), []
     with ExitStack() as undo:
-        for folder in harbor_folder.find(Path(path)):
-            made.append(_problem(ws, folder, model, Path(images) if images else None, settings or {}))
+        for folder in folders:
+            made.append(_problem(ws, folder, model, ready, settings))
             undo.callback(made[-1].start.discard)
         undo.pop_all()
     return made
@@ -79,13 +103,15 @@ def _problem(
         instruction=folder.instruction, model=model, timeout=config.agent.timeout_sec, settings=settings
     )
     start = inside.prepare(task, ws.system(), *([ws.network(*folder.hosts)] if folder.hosts else []))
-    setup = _exports(config.environment.env) + f"cd {quote(config.environment.workdir or '.')} && "
+    workdir = quote(config.environment.workdir or ".")
+    setup = f"{_exports(config.environment.env)}mkdir -p {workdir} && cd {workdir} && "
     try:
         done = start.sh(f"{setup}mkdir -p /logs/agent /logs/verifier && pwd")
         if done.exit_code:
             raise sp.ShepherdError(
                 f"The task {name} cannot be set up: {done.stderr.strip()}", "Check its image and task.toml."
             )
+        _upload(start, done.stdout.rstrip(), folder.loose_files())
         _upload(start, "/solution", solution)
     except BaseException:
         start.discard()
@@ -131,16 +157,17 @@ class _Verifier:
             return leaf.sh(_FRESH_SHELL + quote(script), timeout)
 
         if sh("rm -rf /tests /logs/verifier && mkdir -p /logs/verifier").exit_code:  # With any reward of the agent's making.
-            return 0.0
+            return Score(0, "The agent left /tests or /logs/verifier so that they cannot be cleared.")
         _upload(leaf, "/tests", self.tests)
         tested = sh(self.setup + _script("/tests/test.sh"), self.timeout)
+        output = (tested.stdout + tested.stderr)[-_OUTPUT:]
         if tested.timed_out:
-            return 0.0
-        found = sh("cd /logs/verifier; cat reward.txt || cat reward.json")
+            return Score(0, f"{output}\nThe verifier timed out after {self.timeout:g} seconds.".lstrip())
+        found = sh("cd /logs/verifier; cat reward.json || cat reward.txt")  # In Harbor's order.
         if found.exit_code:
-            cause = f"test.sh wrote no reward. It ended: {(tested.stdout + tested.stderr).strip()[-500:]}"
+            cause = f"test.sh wrote no reward. It ended: {output.strip()[-500:]}"
             raise sp.ShepherdError(cause, "It must write /logs/verifier/reward.txt or reward.json.")
-        return _reward(found.stdout.removeprefix("\ufeff"))
+        return Score(_reward(found.stdout.removeprefix("\ufeff")), output)
 
 
 def _reward(text: str) -> float:

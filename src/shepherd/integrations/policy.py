@@ -32,7 +32,9 @@ class _Draw:
 
 
 class Policy:
-    """`source` is a directory or a name on the Hugging Face Hub. Requests that arrive together are sampled as a batch.
+    """`source` is a directory or a name on the Hugging Face Hub, or a network and its tokenizer that are loaded already.
+
+    Requests that arrive together are sampled as a batch.
 
     With `chat`, the model sees its own chat template, and calls tools in `<tool_call>` tags. Without, it sees a
     terminal: each line that it writes is a command, and `exit` ends the task. The default is by its tokenizer.
@@ -40,7 +42,7 @@ class Policy:
 
     def __init__(
         self,
-        source: str | os.PathLike[str],
+        source: str | os.PathLike[str] | tuple[Any, Any],
         *,
         chat: bool | None = None,
         temperature: float = 1.0,
@@ -50,18 +52,24 @@ class Policy:
     ) -> None:
         if not (temperature > 0 and max_new_tokens > 0):
             raise sp.ShepherdError("A policy must sample some tokens.", "Give a temperature and max_new_tokens above 0.")
-        self.name = f"transformers:{os.path.basename(os.path.normpath(source))}"
         self.temperature, self.max_new_tokens, self.command_timeout = temperature, max_new_tokens, command_timeout
-        self.device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        self.load(source)
+        self.network: Any
+        self.tokenizer: Any
+        if isinstance(source, tuple):
+            self.network, self.tokenizer = source
+            self.device, path = str(self.network.device), self.network.name_or_path or "policy"
+        else:
+            self.device, path = device or ("cuda" if torch.cuda.is_available() else "cpu"), source
+            self.load(source)
+        self.name = f"transformers:{os.path.basename(os.path.normpath(path))}"
         self.chat = bool(self.tokenizer.chat_template) if chat is None else chat
         self._lock = threading.Lock()
         self._waiting: list[_Draw] = []
 
     def load(self, source: str | os.PathLike[str]) -> None:
         try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(source)
-            self.network: Any = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+            self.tokenizer = AutoTokenizer.from_pretrained(source)
+            self.network = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
         except (OSError, ValueError) as error:
             hint = "Give a directory with a causal language model and its tokenizer, or a name on the Hub."
             raise sp.ShepherdError(f"Cannot load {source}: {str(error).splitlines()[0]}", hint) from error

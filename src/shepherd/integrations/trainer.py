@@ -1,7 +1,4 @@
-"""A trainer: collect trees, take clipped policy-gradient steps, and save.
-
-It is not built on TRL, whose `GRPOTrainer` works out one advantage for each whole sequence itself.
-"""
+"""A small trainer: collect trees, take clipped policy-gradient steps, and save. `trl.py` does the same within TRL."""
 
 import json
 import os

@@ -100,6 +100,8 @@ def test_a_verifier_that_gives_no_reward_is_an_error(ws, task, images, script, c
         ("task.toml", b"[agent", "is not TOML"),
         ("task.toml", b"[agent]\ntimeout_sec = 'soon'", "agent.timeout_sec = 'soon'"),
         ("task.toml", b"[environment]\ngpus = 1", "needs a GPU"),
+        ("task.toml", b"[verifier.environment]", "task.toml needs a separate verifier .`verifier.environment`"),
+        ("task.toml", b"[verifier]\nenvironment_mode = 'separate'", "`verifier.environment_mode`"),
         ("task.toml", b"[environment]\ndocker_image = '--help'", "docker_image"),
         ("environment/docker-compose.yaml", b"", "needs Docker Compose"),
         ("instruction.md", b"caf\xe9", "not UTF-8"),
@@ -174,3 +176,31 @@ def test_a_dockerfile_and_an_image_name_are_converted_once(ws, task, images, tmp
     assert [one["mean"] for one in json.loads(done.stdout)["tasks"]] == [1, 1]
     monkeypatch.setenv("PATH", str(tmp_path))
     assert [harbor_folder.image(folder, None).exists() for folder in harbor_folder.find(task.parent)] == [True, True]
+
+
+def test_a_field_that_is_not_acted_on_is_named_and_a_canary_is_not_shown(task, caplog):
+    (task / "task.toml").write_text("version = '1'\nartifacts = []\n[agent]\ntimeout = 5\n[environment]\ncpus = 2")
+    (task / "instruction.md").write_text("<!-- a CANARY -->\n # canary GUID\n\n# Title\n# canary, later\n")
+    assert harbor_folder.find(task)[0].instruction == "# Title\n# canary, later"
+    assert [record.args[0] for record in caplog.records] == ["artifacts", "agent.timeout", "environment.cpus"]
+
+
+@pytest.mark.namespaces
+def test_a_job_is_filtered_and_resumed_and_shows_the_verifiers_output(root, task, images, tmp_path, capfd):
+    both = "echo 1 >/logs/verifier/reward.txt; echo '{\"reward\": 0.5}' >/logs/verifier/reward.json"
+    (task / "tests/test.sh").write_text(f"#!/bin/bash\necho half right; {both}\n")
+    (shutil.copytree(task, task.with_name("on-a-gpu")) / "task.toml").write_text("[environment]\ngpus = 1")
+
+    def job(*flags):
+        options = ["--model", "idle", "--images", str(images), "--journal", str(tmp_path / "journal"), "-x", "*gpu"]
+        assert main(["-C", str(root), "harbor", str(task.parent), *options, "--json", *flags]) == 0
+        return json.loads(capfd.readouterr().out)["tasks"][0]["attempts"]
+
+    (first,) = job()
+    assert (first["reward"], first["output"]) == (0.5, "half right\n")
+    old, new = job("-k", "2")
+    assert old == first and new["run"] != first["run"]
+    (task / "instruction.md").write_text("Changed.")
+    assert job()[0]["run"] not in (old["run"], new["run"])
+    with pytest.raises(sp.ShepherdError, match="matches 'typo'"):
+        harbor_folder.find(task.parent, ["typo"])

@@ -11,7 +11,7 @@ from shepherd.store.worktree import git_export
 from shepherd.trace import export, summary
 from shepherd.trace.commit import Commit
 
-_GOES_WITH = {"all": "git", "force": "git", "ref": "git", "repo": "ref", "since": "bundle"}
+_GOES_WITH = {"all": "git", "force": "git", "ref": "git", "repo": "ref", "since": "bundle", "endpoint": "otlp"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,6 +20,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     form.add_argument("--git", metavar="BRANCH", help="a new branch, with a commit for each step that changed files")
     form.add_argument("--bundle", metavar="FILE", help="one file that `shepherd import` takes")
     form.add_argument("--jsonl", action="store_true", help="the events, one on each line of standard output")
+    form.add_argument("--atif", action="store_true", help="a trajectory in Harbor's format, to standard output")
+    form.add_argument("--otlp", action="store_true", help="OpenTelemetry spans, as JSON to standard output")
+    parser.add_argument("--endpoint", metavar="URL", help="with --otlp: send them to this collector instead")
     parser.add_argument("--all", action="store_true", help="with --git: Git-ignored files too")
     parser.add_argument("--ref", help="with --git: in place of the steps, a branch or a stash that Git made in the run")
     parser.add_argument("--repo", metavar="DIR", help="with --ref: of this submodule or other repository in the workspace")
@@ -31,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     for flag, needs in _GOES_WITH.items():
-        if getattr(args, flag) and getattr(args, needs) is None:
+        if getattr(args, flag) and getattr(args, needs) in (None, False):
             raise common.UsageError(f"--{flag} goes with --{needs}.", "See `shepherd export --help`.")
     output.show_warnings()
     history = common.history(args)
@@ -47,6 +50,19 @@ def run(args: Namespace) -> None:
         print(json.dumps({"event": "run", "schema": export.SCHEMA, **about}))
         for event in export.events(line):
             print(json.dumps(event))
+    elif args.atif:
+        from shepherd.integrations import atif
+
+        print(json.dumps(atif.trajectory(history, found), indent=2))
+    elif args.otlp:
+        from shepherd.integrations import otlp
+
+        spans = otlp.spans(history, found)
+        if args.endpoint is None:
+            print(json.dumps(otlp.as_json(spans)))
+        else:
+            otlp.send(spans, args.endpoint)
+            output.result(args, {"spans": len(spans)}, f"Sent {output.count(len(spans), 'span')}.")
     elif args.bundle is not None:
         sent = bundle.export(history.store, [found], Path(args.bundle), have=[history.commit(ref).id for ref in args.since])
         text = f"Wrote {found.name} to {output.clean(args.bundle)} ({output.size(sent.size)})."
