@@ -127,6 +127,7 @@ class _Search:
         self._source, self._check, self._is_agent = source, check, is_agent
         self.best = source
         self.kept: list[_Action] = []
+        self._command: sp.Shell | None = None
         self._before = [_replies(source)[0].step - 1 if is_agent else 0]  # The step of `best` before each of its turns.
 
     def reduce(self, tries: int) -> None:
@@ -149,7 +150,8 @@ class _Search:
             if new != old:
                 break
             shared += 1
-        fork = self.best.fork(self._before[shared])
+        with sp.handle(sp.Shell, self._as_recorded, required=False):
+            fork = self.best.fork(self._before[shared])
         try:
             before = self._as_agent(fork, turns) if self._is_agent else self._by_hand(fork, turns, shared)
             if before is None or scores.checked(fork, self._check) < 1:
@@ -173,9 +175,16 @@ class _Search:
         recorded.clear()  # The run keeps the handler.
         return [commit.step - 1 for commit in _replies(fork)] if fork.status == "finished" else None
 
+    def _as_recorded(self, effect: sp.Shell, proceed: Callable[[sp.Effect], Any]) -> Any:
+        """A body's command has a directory of its own, which `sh` cannot give it."""
+        command, self._command = self._command, None
+        return proceed(command or effect)
+
     def _by_hand(self, fork: sp.Run, turns: list[list[_Action]], shared: int) -> list[int] | None:
         before = self._before[: shared + 1]
         for (action,) in turns[shared:]:
+            effect = action.commit.effect
+            self._command = effect if isinstance(effect, sp.Shell) else None
             if not _do(fork, action.commit):
                 return None
             before.append(fork.head.step)
@@ -185,12 +194,8 @@ class _Search:
 def _do(run: sp.Run, commit: sp.Commit) -> bool:
     """Take a step again, by hand. Tells whether that was possible."""
     effect = commit.effect
-    if isinstance(effect, sp.Shell) and effect.cwd is None:
+    if isinstance(effect, sp.Shell):
         run.sh(effect.command, effect.timeout)
-    elif isinstance(effect, sp.Shell):
-        start = run.trace[0].effect
-        root = start.root if isinstance(start, sp.Start) and not start.image else "."
-        run.sh(f"(cd {shlex.quote(f'{root}/{effect.cwd}')} && eval {shlex.quote(effect.command)})", effect.timeout)
     elif isinstance(effect, sp.WriteFile):
         run.write(effect.path, effect.content)
     elif isinstance(effect, sp.EditFile):
