@@ -42,7 +42,7 @@ proofs: $(VENV)/.test
 stress: $(VENV)/.test
 	$(PY) bench/stress.py
 
-# Tests on Debian's kernels 6.1 and 6.12 under QEMU, as root and not. With no KVM it takes hours, so CI leaves it out.
+# Tests on Debian's kernels 6.1 and 6.12 under QEMU, as root and not. Without ACCEL=kvm it is slow, so CI leaves it out.
 TESTS ?= tests/runtime tests/sandbox
 kernels: $(VENV)/.core
 	scripts/kernels $(SHEPHERD_TOOLS)/kernels $(TESTS)
