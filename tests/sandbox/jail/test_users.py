@@ -23,7 +23,7 @@ LEND = """echo nobody:3000000:65536 >ids; mount --bind ids /etc/subuid; mount --
 mount --bind . /mnt; chmod 755 /mnt; mkdir /mnt/{project,home}; chown 65534:65534 /mnt/{project,home}; cd /mnt/project
 unset XDG_CACHE_HOME; HOME=/mnt/home exec setpriv --reuid=65534 --regid=65534 --clear-groups "$@" """
 PROGRAM = """
-import glob, sys, threading, shepherd as sp
+import glob, os, sys, threading, shepherd as sp
 from shepherd.sandbox import janitor
 def out(run, command):
     result = run.sh(command, 60)
@@ -42,6 +42,10 @@ with sp.workspace(image=sys.argv[1] or None) as ws:
         assert out(one, f"{other} cat /usr/db/secret") == text
         assert out(one.fork(), owners) == out(one, owners)
     assert run.fork().restored.processes == "memory"
+    os.environ["SHEPHERD_CRIU"] = "off"
+    assert (restarted := run.fork()).restored.processes == "restarted"
+    assert out(restarted, f"stat -c %u /proc/{restarted.processes()[0].pid}") == "7"
+    del os.environ["SHEPHERD_CRIU"]
     out(run, "chown 0:0 /usr/db/secret")
     assert out(run.fork(), owners).split()[1] == "0:0:600"
     threading.Timer(1, run.stop).start()  # A command that is cut off leaves files that are not the user's.
@@ -76,7 +80,7 @@ def as_nobody(directory, program, *layers):
 @pytest.mark.parametrize("in_image", [True, False])
 def test_files_and_processes_keep_their_users(tmp_path, in_image):
     servers.need_criu()
-    tools = programs("bash", "sleep", "setpriv", "stat", "mkdir", "chown", "chmod", "cat")
+    tools = programs("bash", "sleep", "setpriv", "stat", "mkdir", "chown", "chmod", "cat", "env")
     as_nobody(tmp_path, PROGRAM, *[tools] * in_image)
 
 

@@ -5,7 +5,6 @@ The record is durable. It may name an image of their memory, which is a cache of
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
 import time
@@ -75,7 +74,8 @@ def write(sink: Sink, sandbox: Sandbox, root: str, report: Report, **memory: str
         # A process that an earlier driver started holds values that this one may not know to be secret.
         if withheld and (old := earlier.get(one["pid"])) and (old["argv"][0], len(old["argv"])) == (argv[0], len(argv)):
             argv, env = old["argv"], old["env"]
-        kept = {key: one[key] for key in ("pid", "cwd", "owner", "streams", "ports", "policy") if one.get(key)}
+        kept = {key: one[key] for key in ("pid", "cwd", "streams", "ports", "policy") if one.get(key)}
+        kept |= {"owner": one["owner"]} if sandbox.start.policy.system else {}  # Other runs have one id.
         kept |= {"parent": one["parent"] if one["parent"] in pids else None, "argv": argv, "env": env}
         return _moved(kept, root, sandbox.start.root)
 
@@ -186,7 +186,7 @@ def _restart(sandbox: Sandbox, record: Report, reasons: dict[int, str], look: Ca
             continue
         policy = sandbox.start.policy
         policy &= Policy.from_json(pipeline[0]["policy"]) if "policy" in pipeline[0] else policy
-        script = " | ".join(_script(one, sandbox.command_environment(policy)) for one in pipeline)
+        script = " | ".join(_script(one, sandbox.command_environment(policy), policy) for one in pipeline)
         ports = {port for one in pipeline for port in _ports(entries, one)}
         before = {one["pid"] for one in look()["processes"]}
         with sandbox.store.batch() as batch:
@@ -243,13 +243,13 @@ def _pipelines(entries: list[_Entry]) -> list[list[_Entry]]:
     return found
 
 
-def _script(entry: _Entry, given: dict[str, str]) -> str:
+def _script(entry: _Entry, given: dict[str, str], policy: Policy) -> str:
     argv = entry["argv"]
     if len(argv) == 1 and not argv[0].startswith("/"):  # A title, such as `npm run dev`.
         argv = argv[0].split()
     argv = ["env", "-i", *(f"{name}={value}" for name, value in (given | entry["env"]).items()), *argv]
     argv = [re.sub(r"\$\{SHEPHERD_ENV:(\w+)\}", lambda found: given.get(found[1], ""), word) for word in argv]
-    if (owner := entry.get("owner")) and owner[0] not in (0, os.geteuid()):
+    if (owner := entry.get("owner")) and owner[0] and policy.system:
         argv = ["setpriv", f"--reuid={owner[0]}", f"--regid={owner[1]}", "--clear-groups", *argv]
     redirections = ""
     for number, operator in enumerate(("<", ">>", "2>>")):

@@ -136,7 +136,7 @@ class Background:
             pipes = [log.pipe for log in self._commands.logs if log.pipe]
             notes = self._imager.dump(job, self._described, pipes)
             notes |= {"pipes": pipes, "paused": self._paused, "last": self._highest(), "clock": self._clock}
-            notes["volatile"] = volatile.save(job.image)
+            notes |= {"user": os.geteuid(), "volatile": volatile.save(job.image)}
         except OSError as error:
             imaging.abandon(job.image, error)
             os.close(job.image)

@@ -170,6 +170,8 @@ def abandon(image: int, error: OSError) -> None:
 def check(image: int, notes: Notes) -> None:
     if notes["sizes"] != _sizes(image):  # CRIU would read on for ever at the end of a short file.
         raise criu.Failure("their image is damaged")
+    if notes.get("user", os.geteuid()) != os.geteuid():
+        raise criu.Failure("this run's commands have another user id")
 
 
 def restore(
