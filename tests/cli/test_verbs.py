@@ -178,9 +178,9 @@ def test_follow_prints_steps_as_they_come(ws, terminal):
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
-        ("re", ["revert", "replay", "resume"]),
+        ("re", ["redo", "revert", "replay", "resume"]),
         ("log ", ["work"]),
-        ("log --gr", ["--graph"]),
+        ("log --gra", ["--graph"]),
         ("fork --name x work@", ["work@0", "work@1", "work@2", "work@3"]),
         ("fork --name ", []),
         ("open --backend c", ["copy"]),
