@@ -1,5 +1,6 @@
 """Helpers for every test."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -39,3 +40,23 @@ def python(code, cwd, *arguments):
     done = subprocess.run(command, cwd=cwd, env=environment(), capture_output=True, text=True, timeout=100)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def killed_at(count, act):
+    """Run `act` in a child that dies at its `count`-th change to a directory. Tells whether it got that far."""
+
+    def die(event, _):
+        if event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "os.symlink") and next(calls) == count:
+            os._exit(9)
+
+    calls = itertools.count()
+    if not (child := os.fork()):
+        try:
+            sys.addaudithook(die)
+            act()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, 9)
+    return code == 9

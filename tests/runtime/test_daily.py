@@ -1,8 +1,10 @@
 """Working beside a run: prompts, undo and redo, sync, live runs, parts of an apply, blame and bisect."""
 
 import shutil
+import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 from disk import bash, listing
@@ -283,3 +285,14 @@ def test_only_the_user_gives_a_fork_more_grants(ws):
     assert isinstance(ws.run(greedy, run, ws.network("example.com")).error, sp.Denied)
     with pytest.raises(sp.ShepherdError, match="cannot be granted"):
         run.fork(grant=[ws.repo()])
+
+
+@pytest.mark.namespaces
+def test_a_granted_local_port_is_reached_by_plain_tcp(ws):
+    with socket.create_server(("127.0.0.1", 0)) as granted, socket.create_server(("127.0.0.1", 0)) as other:
+        port, closed = granted.getsockname()[1], other.getsockname()[1]
+        threading.Thread(target=lambda: granted.accept()[0].sendall(b"hello\n"), daemon=True).start()
+        run = ws.open(ws.network(f"localhost:{port}"))
+        result = run.sh(f"head -1 </dev/tcp/127.0.0.1/{port}")
+        assert result.stdout == "hello\n" and [note["host"] for note in result.notes] == [f"localhost:{port}"]
+        assert run.sh(f"head -1 </dev/tcp/127.0.0.1/{closed}").exit_code

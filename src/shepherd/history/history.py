@@ -109,9 +109,10 @@ class History:
         return first
 
     def start(self, record: RunRecord) -> Start:
-        """With the grants that the user has added to the run since."""
+        """With the grants that the user has added to the run since, and the agent that they have put in it."""
         effect, more = self.first(record).effect, record.info.granted
         assert isinstance(effect, Start)
+        effect = replace(effect, agent=record.info.agent, task=None) if record.info.agent else effect
         return replace(effect, policy=effect.policy | Policy.from_json(dict(more))) if more else effect
 
     def task(self, record: RunRecord) -> TaskSpec | None:

@@ -15,7 +15,7 @@ from shepherd.store.store import Store
 from shepherd.store.worktree.syncs import is_sync
 from shepherd.trace import summary
 from shepherd.trace.changes import Change, same_content
-from shepherd.trace.commit import Commit, data, kind, objects, work_tree
+from shepherd.trace.commit import Commit, data, is_turn, kind, objects, work_tree
 from shepherd.trace.effects import EARLIER_FILES, NOTICE, Merge, Say, Start
 from shepherd.trace.outcomes import Failed
 
@@ -37,10 +37,7 @@ class Prompt:
 
 def mark(commit: Commit) -> dict[str, Any]:
     """What `wrap` noted of the prompt that a step is the first of, if it is one: see docs/format.md."""
-    outcome = data(commit)["outcome"]
-    found = (outcome.get("details") or {}).get("prompt") or next(
-        (note for note in outcome.get("notes") or () if note.get("kind") == "prompt"), None
-    )
+    found = (data(commit)["outcome"].get("details") or {}).get("prompt")
     return found if isinstance(found, dict) and isinstance(found.get("before"), int) else {}
 
 
@@ -80,11 +77,21 @@ def of(store: Store, trace: Trace, steps: Sequence[Commit] = ()) -> list[Prompt]
     found: list[tuple[str, int]] = []
     for text, step in _beginnings(steps):
         found.append((text, max(step, found[-1][1]) if found else step))
-    if start.agent and not found and any(commit.usage.input_tokens or commit.changes for commit in steps):
+    if start.agent and not found and any(is_turn(commit) or commit.changes for commit in steps):
         found = [(shlex.join(start.agent), 0)]  # An agent whose prompts are not known.
     ends = [*(step for _, step in found[1:]), trace.head.step] if found else []
     pairs = zip(found, ends, strict=True)
     return [Prompt(text, steps[step], steps[end], store) for (text, step), end in pairs if end > step]
+
+
+def holds_undone_prompt(history: History, record: RunRecord) -> bool:
+    """Whether an undo has left a wrapped agent's process at a moment when it had been asked already."""
+    last = record.info.undone[-1] if record.info.undone else None
+    if not (last and last.after == record.head and last.kept is None and history.store.objects.has(last.before)):
+        return False
+    trace = history.trace(record)
+    marks = map(mark, trace.to(history.store.commit(last.before))[len(trace) :])
+    return any(found.get("before") == trace.head.step and not found.get("rest") for found in marks)
 
 
 def first_text(history: History, record: RunRecord) -> str | None:

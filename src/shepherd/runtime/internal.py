@@ -73,6 +73,17 @@ def open_for_agent(ws: Workspace, name: str | None, granted: Sequence[Handle], a
     return ws._create(name, tuple(granted), Binding(), agent=argv)
 
 
+def fork_for_agent(run: Run, commit: Commit, name: str | None, granted: Sequence[Handle], argv: tuple[str, ...]) -> Run:
+    """A fork of any run, in which an external agent is to start anew."""
+    fork = run.fork(commit, name, grant=granted)
+    fork._history.store.set_status(fork.id, "open", change=lambda info: info._replace(agent=argv, task=None, handlers=()))
+    return fork
+
+
+def set_direct(run: Run, direct: bool) -> None:
+    run._history.store.update_info(run.id, lambda info: info._replace(direct=direct))
+
+
 def with_image(ws: Workspace, image: Path) -> Workspace:
     """The same workspace, whose new runs have this image."""
     return Workspace(ws._dispatcher, image)

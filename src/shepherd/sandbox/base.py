@@ -87,6 +87,7 @@ class Sandbox(ABC):
         self.user = "own"
         # Whether anything ran since the last capture, and whether anything is still running.
         self.dirty = self.busy = False
+        self.no_images: str | None = None  # Why no process's memory may be kept, if so.
         self.services: list[Service] = []
         self.proxy: Proxy | None = None
         if start.policy.hosts:

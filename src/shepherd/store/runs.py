@@ -94,6 +94,7 @@ class RunInfo(NamedTuple):
     held: tuple[str, ...] = ()
     undone: tuple[Undone, ...] = ()
     granted: Mapping[str, Any] = {}
+    agent: tuple[str, ...] = ()
     direct: bool = False
     unknown: Mapping[str, Any] = {}  # Keys that a later release wrote, which are kept.
 
@@ -133,7 +134,7 @@ _READERS = {
     "imported": _reader(Import),
     "error": lambda data: Failed(*data),
     "undone": lambda rows: tuple(Undone(*row) for row in rows),
-    **dict.fromkeys(("models", "handlers", "dropped", "maker", "held"), tuple),
+    **dict.fromkeys(("models", "handlers", "dropped", "maker", "held", "agent"), tuple),
 }
 
 

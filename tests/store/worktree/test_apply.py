@@ -10,6 +10,7 @@ import time
 import pytest
 import support
 from disk import bash, committed, git, listing, ok, paths
+from support import killed_at
 
 import shepherd as sp
 from shepherd.history import diffs
@@ -249,26 +250,6 @@ with sp.workspace(backend={ws.backend!r}) as ws:
     assert "+new" in done.stdout and (root / "README").read_text() == "new", done.stderr
 
 
-def _killed_at(count, act):
-    """Run `act` in a child that dies at its `count`-th change to a directory. Tells whether it got that far."""
-
-    def die(event, _):
-        if event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "os.symlink") and next(calls) == count:
-            os._exit(9)
-
-    calls = itertools.count()
-    if not (child := os.fork()):
-        try:
-            sys.addaudithook(die)
-            act()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert code in (0, 9)
-    return code == 9
-
-
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_kill_at_any_point_leaves_all_or_nothing(ws, root, run):
     ok(run, WIDE)
@@ -276,9 +257,9 @@ def test_a_kill_at_any_point_leaves_all_or_nothing(ws, root, run):
     ws.close()
     ends = []
     for count in itertools.count():
-        if not _killed_at(count, lambda: sp.workspace(root).get("work").apply()):
+        if not killed_at(count, lambda: sp.workspace(root).get("work").apply()):
             break
-        _killed_at(count % 5, lambda: sp.workspace(root))  # Recovery may be cut off too.
+        killed_at(count % 5, lambda: sp.workspace(root))  # Recovery may be cut off too.
         with sp.workspace(root) as again:
             ends.append([before, after].index(listing(root)))
             if ends[-1]:

@@ -3,21 +3,31 @@
 import argparse
 import os
 import shutil
+import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from contextlib import closing
 
 from shepherd.cli import common, output, render, running
 from shepherd.errors import ShepherdError
-from shepherd.integrations.wrap import home, upstream
+from shepherd.history import prompts
+from shepherd.integrations.wrap import agents, direct, upstream
 from shepherd.integrations.wrap.session import Session
 from shepherd.runtime import internal
 from shepherd.runtime.run import Run
+from shepherd.runtime.workspace import Workspace
+from shepherd.trace.commit import Commit
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = "shepherd wrap [OPTIONS] -- AGENT [ARGUMENT...]"
+    parser.usage = "shepherd wrap [OPTIONS] AGENT [ARGUMENT...]"
     parser.add_argument("agent", nargs=argparse.REMAINDER, metavar="AGENT", help="the agent's own command line")
     parser.add_argument("--name", help="a name for the run (default: the agent's)")
+    common.live_option(parser)
+    origin = parser.add_mutually_exclusive_group()
+    origin.add_argument("--continue", dest="again", action="store_true", help="with the home that it last had here")
+    origin.add_argument("--from", dest="ref", metavar="REF", help="start it anew on that step's files and home")
+    parser.add_argument("--direct", action="store_true", help="no gateway: Claude Code or Codex uses its own sign-in")
     parser.add_argument(
         "--home", action="append", default=[], metavar="PATH", help="bring a copy of this from your home, less its keys"
     )
@@ -30,29 +40,102 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     words = args.agent[1:] if args.agent[:1] == ["--"] else args.agent
-    if not words:
-        raise common.UsageError("There is no agent to run.", "Give its command line: shepherd wrap -- mini -t TASK")
+    if not (words or args.again or args.ref):
+        raise common.UsageError("There is no agent to run.", "Give its command line: shepherd wrap --live claude")
     ws, env = running.workspace(args), dict(map(_variable, args.env))
-    argv = (_program(words[0], str(ws.root)), *words[1:])
+    earlier, commit = running.locate(ws, args.ref) if args.ref else _last(ws, words) if args.again else (None, None)
+    had = internal.start(earlier).agent if earlier else ()
+    if not (words or had):
+        raise common.UsageError(f"{args.ref} has no agent.", f"Name one: shepherd wrap --from {args.ref} claude")
+    argv = [_program((words or had)[0], str(ws.root)), *(words or had)[1:]]
+    if earlier and not words:
+        argv = agents.again(argv, _asked(earlier), resume=args.again)
+    elif earlier and args.again and (earlier.prompts or agents.is_resuming(had)):
+        argv = agents.resuming(argv)
     for text in (*argv, *env.values()):
         if upstream.without_keys(os.fsencode(text)) != os.fsencode(text):
             raise common.UsageError("An argument or a variable holds an API key.", "Leave it out: the gateway adds it.")
-    if not upstream.configured():
-        output.note("Neither ANTHROPIC_API_KEY nor OPENAI_API_KEY is set, so the agent's model calls will fail.", "yellow")
-    made = internal.open_for_agent(ws, args.name, running.granted(ws, args), argv)
+    is_direct = args.direct or bool(earlier and not words and internal.record(earlier).info.direct)
+    if is_direct:
+        args.network += direct.hosts(agents.account(argv))
+    elif not upstream.configured():
+        way = " With a subscription, give --direct." * bool(agents.of(argv).account)
+        output.note(
+            f"Neither ANTHROPIC_API_KEY nor OPENAI_API_KEY is set, so the agent's model calls will fail.{way}", "yellow"
+        )
+    if args.ref and earlier and commit:
+        if args.read_only:
+            raise common.UsageError("--from keeps the directories that its run may write in.", "Leave out --read-only.")
+        made = internal.fork_for_agent(earlier, commit, args.name, running.beyond_files(ws, args), tuple(argv))
+    else:
+        made = internal.open_for_agent(ws, args.name, running.granted(ws, args), tuple(argv))
     try:
+        internal.set_direct(made, is_direct)
+        if args.live:
+            internal.make_live(made)
         session = args.cleanup.enter_context(closing(Session(made, 2 if args.json else 1)))
-        archive, left_out = home.pack(args.home, session.key)
-        for path in left_out:
+        if args.again and commit:
+            session.take_home(commit)
+        fate = "Each step changes your own files" if args.live else "Your own files do not change until you apply it"
+        output.note(f"Recording as {made.name}. {fate}.", "dim")
+        is_new = not had or os.path.basename(had[0]) != os.path.basename(argv[0])
+        for path in session.start(env, args.home, settings=is_new):
             output.note(f"Left out {output.line(path)}, which holds a secret.", "dim")
-        output.note(f"Recording as {made.name}. Your own files do not change until you apply it.", "dim")
-        session.start(env, archive if args.home else None)
     except BaseException:
         made.discard()
         raise
-    with closing(session):
-        code = _wait(session, made)
-    return _report(made, args, code)
+    return _attend(session, made, args, env)
+
+
+def _last(ws: Workspace, words: Sequence[str]) -> tuple[Run, Commit]:
+    """The wrapped run that was last active: of this agent, if one is named."""
+    history, name = internal.history(ws), os.path.basename(words[0]) if words else None
+    wrapped = [(one, agent) for one in history.records() if (agent := history.start(one).agent) and not one.info.imported]
+    if not (found := [one for one, agent in wrapped if name in (None, os.path.basename(agent[0]))]):
+        raise ShepherdError(f"{name or 'No agent'} has {'not ' * bool(name)}been wrapped here.", "Leave out --continue.")
+    last = ws.get(max(found, key=history.store.active_at).id)
+    return last, last.head
+
+
+def _asked(run: Run) -> list[str]:
+    return [prompt.text for prompt in run.prompts]
+
+
+def _attend(session: Session, run: Run, args: Namespace, env: dict[str, str]) -> int:
+    """Stay with the agent on this terminal, through each undo and redo."""
+    while True:
+        with closing(session):
+            code = _wait(session, run)
+        if not (session.is_rewound and session.interactive):
+            return _report(run, args, code)
+        if output.is_terminal(sys.stderr):
+            sys.stderr.write("\x1b[H\x1b[2J")  # The screen shows a conversation that the agent no longer has.
+        found = _bring_back(run, args, env)
+        if isinstance(found, str):
+            return _not_revived(run, args, found)
+        session = found
+
+
+def _bring_back(run: Run, args: Namespace, env: dict[str, str]) -> Session | str:
+    """The agent's process as it was at the head, or else a new one that resumes. If neither can be, the reason."""
+    argv, record = internal.start(run).agent, internal.record(run)
+    output.note(f"Reviving the agent of {run.name} at step {run.head.step}.", "dim")
+    reason: str | None = "its process had the prompt already"
+    if not prompts.holds_undone_prompt(internal.history(run), record):
+        args.cleanup.callback((session := Session(run, 2 if args.json else 1)).close)
+        if (reason := session.revive()) is None:
+            return session
+        session.close()
+    if not (agents.of(argv).resume and os.isatty(0) and os.isatty(2 if args.json else 1)):
+        return str(reason)
+    output.note(f"Starting it again on that step's home, as it cannot be revived: {output.line(reason)}", "dim")
+    again = Session(run, 2 if args.json else 1)
+    args.cleanup.callback(again.close)
+    history = internal.history(run)
+    undone = [history.trace(record).to(history.store.commit(one.before)) for one in record.info.undone[-1:]]
+    words = agents.again(argv, [one.text for trace in undone for one in prompts.of(history.store, trace)], resume=False)
+    again.start(env, [], agents.again(words, _asked(run)), settings=run.head.step == 0)
+    return again
 
 
 def go_on(run: Run, args: Namespace, *, paused: bool = False) -> int:
@@ -68,12 +151,11 @@ def go_on(run: Run, args: Namespace, *, paused: bool = False) -> int:
     if run.status in ("running", "paused") and internal.dispatcher(run).is_driven(run.id):
         output.result(args, running.run_json(run.resume()), f"{run.name} continues, in the process that drives it.")
         return 0
-    with closing(Session(run, 2 if args.json else 1)) as session:
-        output.note(f"Reviving the agent of {where}.", "dim")
-        reason = session.revive()
-        code = None if reason else _wait(session, run)
-    if reason is None:
-        return _report(run, args, code)
+    found = _bring_back(run, args, {})
+    return _not_revived(run, args, found) if isinstance(found, str) else _attend(found, run, args, {})
+
+
+def _not_revived(run: Run, args: Namespace, reason: str) -> int:
     lines = [
         f"The agent cannot be revived: {output.line(reason).rstrip('.')}.",
         f"{run.name} is an open run, with the files and the conversation of step {run.head.step}.",
@@ -97,6 +179,7 @@ def _report(run: Run, args: Namespace, code: int | None) -> int:
     name, changed = run.name, output.count(len(run.changes()), "file")
     output.note(f"{name} is {run.status} at step {run.head.step}, with {changed} changed.", "bold")
     last = (["resume", name], "resume the agent") if code is None else (["apply", name], "take its changes")
+    last = (["wrap", "--live", "--continue"], "continue") if code is not None and internal.record(run).info.live else last
     render.suggest((["log", name], "see its steps, to fork or revert to any"), last)
     output.result(args, running.run_json(run) | {"exit_code": code})
     return 1 if code is None else code

@@ -122,7 +122,7 @@ class Gateway:
 
     def _route(self, request: h11.Request) -> tuple[str | None, upstream.Upstream]:
         """The protocol of a request that is to be recorded, and where it goes."""
-        method, path, headers = request.method.decode(), request.target.decode().partition("?")[0], dict(request.headers)
+        method, path, headers = request.method.decode(), _target(request).partition("?")[0], dict(request.headers)
         given = [headers.get(b"x-api-key", b""), headers.get(b"authorization", b"").removeprefix(b"Bearer ")]
         if self._key and not any(hmac.compare_digest(one, self._key.encode()) for one in given):
             raise _Refusal(401, "use the key in ANTHROPIC_API_KEY or OPENAI_API_KEY")
@@ -145,7 +145,7 @@ class Gateway:
         # Betas add up. Any other header of the user's takes the place of the agent's.
         theirs = [pair for pair in _theirs(request.headers) if pair[0] not in ours or pair[0] == b"anthropic-beta"]
         headers = [*theirs, *ours.items()]
-        url = vendor.base + request.target.decode().removeprefix("/v1")
+        url = vendor.base + _target(request).removeprefix("/v1")
         outcomes: list[Reply | Failed] = []
         answer: Answer = lambda _: None  # noqa: E731
         if provider:
@@ -169,6 +169,12 @@ class Gateway:
             raise _Refusal(502, reason) from error
         finally:
             settle(reading.failed("The call was given up before its reply ended."))
+
+
+def _target(request: h11.Request) -> str:
+    """Some SDKs take `/v1` for a part of Anthropic's base URL."""
+    target = request.target.decode()
+    return f"/v1{target}" if target.startswith("/messages") else target
 
 
 def _relay(response: httpx2.Response, client: _Client, read: Callable[[bytes | list[Json]], None], settle: Answer) -> None:

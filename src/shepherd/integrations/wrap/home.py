@@ -1,10 +1,12 @@
 """Bringing an agent's configuration from the user's home directory into a run's, less its secrets."""
 
 import io
+import json
 import os
 import re
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from shepherd.errors import ShepherdError
@@ -13,13 +15,31 @@ from shepherd.integrations.wrap import upstream
 MAX_SIZE = 64 << 20
 _SIGN_INS = ("auth.json", ".credentials.json", "credentials.json", "oauth_creds.json")
 _ASSIGNMENT = re.compile(rb"""(?i)(api[_-]?key["']?[ \t]*[=:][ \t]*["']?)(?=[\w.+/=-]*\d)[\w.+/=-]{16,}""")
+_SECRET = re.compile(
+    rb"""(?i)((?:(?:token|secret|password|passwd|authorization|[_-]key|apikey|[_-]pat)["']?[ \t]*[=:][ \t]*["']?|://))"""
+    rb"""(?:(?<=["'])[^"'\n]+(?=["'])|(?<==)[^\s"'{\[]+|(?<=://)[^\s/"'@]+@)"""
+)
+_SIGN_IN_SETTINGS = ("apiKeyHelper", "forceLoginMethod", "forceLoginOrgUUID")
+_PROVIDER = re.compile(r"ANTHROPIC_(API_KEY|AUTH_TOKEN|BASE_URL|CUSTOM_HEADERS)|CLAUDE_CODE_(USE_|OAUTH_TOKEN)")
 
 
-def pack(paths: Sequence[str], key: str) -> tuple[bytes, list[str]]:
-    """A tar archive of `paths`, with `key` in place of each API key, and the files of sign-ins that it leaves out."""
+def pack(
+    paths: Sequence[str], key: str, settings: Sequence[str] = (), made: Mapping[str, bytes] = {}
+) -> tuple[bytes, list[str]]:
+    """A tar archive of `paths`, with `key` in place of each API key, and the files of sign-ins that it leaves out.
+
+    Before them come the files `made`, and those of an agent's `settings` that exist. Nobody asked for those by name, so
+    they lose more.
+    """
     home, archive, left_out, size = Path.home(), io.BytesIO(), [], 0
     with tarfile.open(fileobj=archive, mode="w") as tar:
-        for file in (file for path in paths for file in _files(home, path)):
+        for name, data in made.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mode = len(data), 0o600
+            tar.addfile(member, io.BytesIO(data))
+        usual = [file for path in settings if (home / path).exists() for file in _files(home, path)]
+        named = [file for path in paths for file in _files(home, path)]
+        for file in dict.fromkeys([*usual, *named]):
             if file.name in _SIGN_INS:
                 left_out.append(str(file))
                 continue
@@ -28,6 +48,7 @@ def pack(paths: Sequence[str], key: str) -> tuple[bytes, list[str]]:
                 raise ShepherdError(cause, "Name the agent's configuration files, without its history and caches.")
             data = file.read_bytes()
             if b"\0" not in data:
+                data = data if file in named else _without_accounts(file.name, data)
                 data = _ASSIGNMENT.sub(rb"\g<1>" + key.encode(), upstream.without_keys(data, key.encode()))
             elif upstream.without_keys(text := data.replace(b"\0", b"")) != text:  # UTF-16, or a layout that an edit breaks.
                 left_out.append(str(file))
@@ -36,6 +57,16 @@ def pack(paths: Sequence[str], key: str) -> tuple[bytes, list[str]]:
             member.size, member.mode, member.mtime = len(data), status.st_mode & 0o777 | 0o600, int(status.st_mtime)
             tar.addfile(member, io.BytesIO(data))
     return archive.getvalue(), left_out
+
+
+def _without_accounts(name: str, data: bytes) -> bytes:
+    """A settings file less its secrets, and less what would lead Claude Code past the gateway."""
+    if name == "settings.json":
+        with suppress(ValueError, AttributeError, RecursionError):
+            settings = {key: value for key, value in json.loads(data).items() if key not in _SIGN_IN_SETTINGS}
+            env = {key: value for key, value in settings.get("env", {}).items() if not _PROVIDER.match(key)}
+            data = json.dumps(settings | ({"env": env} if "env" in settings else {}), indent=2).encode()
+    return _SECRET.sub(rb"\1", data) if name.endswith((".json", ".jsonc", ".toml", ".env")) else data
 
 
 def _files(home: Path, given: str) -> Iterator[Path]:

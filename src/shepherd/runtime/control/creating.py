@@ -67,7 +67,7 @@ def branch(
     info = RunInfo(
         old.start, task=old.task, model=old.model, models=old.models, handlers=old.handlers, imported=old.imported
     )
-    info = info._replace(granted=old.granted, direct=old.direct)
+    info = info._replace(granted=old.granted, agent=old.agent, direct=old.direct)
     info = change(info) if change else info
     info = info._replace(
         handlers=tuple(dict.fromkeys([*info.handlers, *(one.name for one in handlers if one.required)])),

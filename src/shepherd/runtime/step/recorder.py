@@ -55,6 +55,10 @@ class Recorder:
         self.turn = threading.RLock()
         self.batch = store.batch()
         self.sandbox = backend.sandbox(self.start, state(first).tree, state(trace.head), store.anchor(trace.head.id))
+        if self.sandbox.proxy and backend.name == "overlay":
+            from shepherd.sandbox.net import local  # Only a run with a network needs it.
+
+            self.sandbox.services += local.services(start, self.sandbox.proxy)
         self.handlers: Sequence[Handler] = ()
         self.guests: set[Guest] = set()
         # Called with each new commit, while the turn is still held.

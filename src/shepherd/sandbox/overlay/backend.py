@@ -304,6 +304,9 @@ class Overlay(Sandbox):
     def _dump(self, report: processes.Report) -> dict[str, str]:
         """Have the keeper write an image while we continue. The processes stay frozen until it has."""
         mounted, criu, memory = self._live(), None, {}
+        if self.no_images:
+            mounted.image = None
+            return {"why": self.no_images}
         nested = "a nested task's jail is around them, which an image cannot hold"
         barred = {one["pid"]: nested for one in report["processes"] if "policy" in one}
         try:
