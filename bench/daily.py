@@ -38,9 +38,7 @@ def live_step(root, files):
         actions = lambda: plain.sh("echo x >>d1/f1"), lambda: live.sh("echo x >>d1/f1"), lambda: durable_write(root / "w")
         rounds = [list(map(timed, actions)) for _ in range(60)]
     step, both, write = (1000 * statistics.median(column) for column in zip(*rounds, strict=True))
-    print(
-        f"{files:,} files: a step {step:.1f} ms, a write {write:.1f} ms, a live step {both:.1f} ms (target {2 * step + write:.1f})"
-    )
+    print(f"{files:,} files: a step {step:.1f} ms, a write {write:.1f} ms, a live step {both:.1f} ms")
 
 
 def long_run(root, steps):
@@ -48,9 +46,8 @@ def long_run(root, steps):
     with sp.workspace(root) as ws:
         run = ws.open(name="long")
         for number in range(1, steps + 1):
-            run.write(
-                f"f{number % 10}", "".join(f"{line}\n" for line in range(number // 10 % 200, number // 10 % 200 + 200))
-            )
+            first = number // 10 % 200
+            run.write(f"f{number % 10}", "".join(f"{line}\n" for line in range(first, first + 200)))
         checks, thousand = [], run.fork(min(steps, 1000))
         found = thousand.bisect(lambda fork: checks.append(fork.head.step) or fork.head.step < len(thousand.trace) // 3)
         print(f"bisect of {thousand.head.step:,} steps: step {found.step}, in {len(checks)} checks")

@@ -142,7 +142,6 @@ def test_prompts_an_edit_an_undo_a_redo_a_restart_and_continuing(name, ws, root,
         found = [(prompt.text, [one.path for one in prompt.changes]) for prompt in ws.get(name).prompts]
         assert found == [("make-one", ["one"]), ("make-two", ["two"])]
         screen.go_back("undo")
-        print(screen.text[:400])
         assert not (root / "two").exists() and (root / "one").exists() and (root / "README").read_text() == "mine\n"
         screen.go_back("redo")
         assert (root / "two").read_text() == "mine\n"

@@ -330,10 +330,8 @@ class Session:
 
     def settle(self) -> None:
         # A request for a title may come before that for the prompt itself.
-        only_titles = self.agent.name and all(
-            isinstance(one.effect, ModelCall) and not one.effect.tools for one in self._open
-        )
-        if self._is_at_prompt() and not only_titles:
+        only_titles = all(isinstance(one.effect, ModelCall) and not one.effect.tools for one in self._open)
+        if self._is_at_prompt() and not (only_titles and self.agent.name):
             self._idle, self._rest = True, None
         self._commit()
 
