@@ -184,6 +184,7 @@ def show_warnings() -> None:
 
     class Notes(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            note(clean(record.getMessage()), "yellow")
+            end = "\r" * sys.stderr.isatty()  # Under `wrap` the terminal is raw.
+            note(clean(record.getMessage()).replace("\n", f"{end}\n") + end, "yellow")
 
     logging.getLogger("shepherd").handlers = [Notes(logging.WARNING)]

@@ -13,8 +13,11 @@ _CUT_OFF = re.compile(r"\[Request interrupted|<turn_aborted>|Tool execution (was
 def without_instructions(body: Json) -> Json:
     """A request less the system messages among its conversation, which the record has as the user's."""
     lists = {key: body[key] for key in ("messages", "input") if isinstance(body.get(key), list)}
-    is_system = lambda one: isinstance(one, dict) and one.get("role") in ("system", "developer")  # noqa: E731
-    return body | {key: [one for one in messages if not is_system(one)] for key, messages in lists.items()}
+    return body | {key: [one for one in messages if not _is_system(one)] for key, messages in lists.items()}
+
+
+def _is_system(message: object) -> bool:
+    return isinstance(message, dict) and message.get("role") in ("system", "developer")
 
 
 class Asking:
