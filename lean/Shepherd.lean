@@ -1,3 +1,4 @@
+import Shepherd.Model.Beside
 import Shepherd.Proofs.Examples
 import Shepherd.Proofs.Grants
 import Shepherd.Proofs.Runs
@@ -110,5 +111,23 @@ theorem disjoint_merges_commute {base a b : Tree} (apart : Disjoint base a b) :
   obtain ⟨ab, first, left⟩ := merge_disjoint apart
   obtain ⟨ba, second, right⟩ := merge_disjoint apart.symm
   refine ⟨ab, ba, first, second, fun p => ?_, fun p => ?_⟩ <;> have := apart p p <;> simp only [left, right, pick] <;> grind
+
+/-- A sync leaves the user's files alone, brings their edit, and keeps the run's work. An apply then keeps their edit. -/
+theorem sync_keeps_both_sides {α : Type} [DecidableEq α] {p q : Place α} (synced : p.sync = some q) :
+    q.user = p.user ∧ (p.user ≠ p.given → q.run = p.user) ∧ (p.run ≠ p.given → q.run = p.run) ∧
+    ∃ r, q.apply = some r ∧ r.user = q.run := by
+  obtain ⟨run, merged, rfl⟩ := Option.map_eq_some_iff.mp synced
+  unfold threeWay at merged
+  refine ⟨rfl, by grind, by grind, ⟨run, run, run⟩, ?_, rfl⟩
+  by_cases same : run = p.user <;> simp [Place.apply, threeWay, same]
+
+/-- An undo keeps an edit of the user's, takes out what was applied, and writes nothing where nothing was. -/
+theorem undo_keeps_the_users_edits {α : Type} [DecidableEq α] {p q : Place α} {target : α}
+    (undone : p.undo target = some q) :
+    q.run = target ∧ (p.user ≠ p.given → q.user = p.user) ∧ (p.given = p.run → p.user = p.given → q.user = target) ∧
+    (p.given ≠ p.run → q.user = p.user) := by
+  obtain ⟨user, merged, rfl⟩ := Option.map_eq_some_iff.mp undone
+  unfold threeWay at merged
+  refine ⟨rfl, ?_, ?_, ?_⟩ <;> grind
 
 end Shepherd

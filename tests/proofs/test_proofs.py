@@ -12,6 +12,7 @@ PROMISES = """
     history_only_grows fork_equals_parent_at_that_step step_changes_no_other_branch revert_restores_and_can_be_reverted
     replay_gives_the_trace fork_prompt_extends_shared_prefix denied_effect_changes_nothing
     nested_task_never_gains_authority compaction_keeps_the_tree disjoint_merges_commute
+    sync_keeps_both_sides undo_keeps_the_users_edits
 """.split()
 LEANS_OWN = {"propext", "Classical.choice", "Quot.sound"}
 # These leave a proof open, or let the program differ from the definitions that the proofs are about.
