@@ -213,6 +213,7 @@ def test_a_live_run_holds_back_only_the_file_that_conflicts(ws, root, caplog):
     )
 
 
+@pytest.mark.namespaces
 def test_a_sync_reaches_a_directory_that_the_run_may_only_read(ws, root):
     (run := ws.open(ws.repo(), ws.repo("src", sp.ReadOnly))).sh("sleep 100 &")
     (root / "src/app.py").write_text("x = 2\n")
