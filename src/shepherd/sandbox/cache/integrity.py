@@ -42,6 +42,8 @@ def matches(path: str, entry: Entry | None) -> bool:
     """Whether a file is what a tree says. A new hard link sets the ctime too, and is no damage."""
     with suppress(OSError):
         found = os.lstat(path)
+        if stat.S_ISCHR(found.st_mode):  # A mount's whiteouts are links to one inode. A new one would show in its directory.
+            return found.st_rdev == 0
         if entry and entry.kind == tree.FILE:
             if (found.st_mode, found.st_size, mtime(found)) == (stat.S_IFREG | entry.mode, entry.size, entry.mtime):
                 with open(path, "rb") as file:
