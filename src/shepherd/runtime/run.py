@@ -19,6 +19,7 @@ from shepherd.models.usage import RunUsage
 from shepherd.runtime.control import bisecting, creating
 from shepherd.runtime.control.dispatcher import Dispatcher
 from shepherd.runtime.control.forwarding import Forward
+from shepherd.runtime.engine import compensation
 from shepherd.runtime.engine.driver import Driver
 from shepherd.runtime.tasks import ambient, handles, references
 from shepherd.runtime.tasks.calls import in_thread
@@ -477,7 +478,8 @@ class Run(RunRef):
         """Go back, in place. The steps left behind stay reachable by id, so a revert can be reverted."""
         if to is None:
             raise ShepherdError("revert() needs a step.", "Give a step number, a commit or its id.")
-        self._dispatcher.call(self.id, Driver.revert, self._target(to))
+        with compensation.around_revert(self._dispatcher.session, self.id):
+            self._dispatcher.call(self.id, Driver.revert, self._target(to))
         return self
 
     def fork(self, at: int | Commit | str | None = None, name: str | None = None, *, grant: Sequence[Handle] = ()) -> Run:

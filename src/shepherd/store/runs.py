@@ -87,6 +87,8 @@ class RunInfo(NamedTuple):
     enforced: Mapping[str, Any] = {}
     restored: Restoration = Restoration()
     dropped: tuple[str, ...] = ()
+    undoable: Mapping[str, list[str]] = {}
+    compensated: Mapping[str, str] = {}
     maker: tuple[str, ...] = ()
     depth: int = 0
     imported: Import | None = None

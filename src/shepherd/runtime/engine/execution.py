@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from shepherd import models
 from shepherd.errors import ShepherdError
 from shepherd.models import Model
+from shepherd.runtime.engine import compensation
 from shepherd.runtime.engine.frame import Frame, Halted
 from shepherd.runtime.engine.nested import NestedCall
 from shepherd.runtime.engine.session import Session
@@ -242,7 +243,13 @@ class Execution:
 
         if not isinstance(target, Task):
             ready = target._ready(**arguments) if target._ready else None
-            return self.perform(frame, effect, lambda chosen: _invoke(target, lambda: arguments_of(chosen)), ready, **by)
+
+            def invoke(chosen: FunctionCall) -> Outcome:
+                if target._undo:
+                    compensation.remember(self.session, self.recorder.run, target)
+                return _invoke(target, lambda: arguments_of(chosen))
+
+            return self.perform(frame, effect, invoke, ready, **by)
         task, child = target, f"{frame.name}/{target.name}#{label}"
         writes = NestedCall(frame, child, task._has_body)
 

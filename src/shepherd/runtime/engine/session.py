@@ -15,6 +15,7 @@ from shepherd.runtime.tasks import references
 from shepherd.runtime.tasks import task as tasks
 from shepherd.runtime.tasks.handlers import with_installed
 from shepherd.runtime.tasks.references import Named, RunRef
+from shepherd.runtime.tasks.signature import Function
 from shepherd.runtime.tasks.task import Task
 from shepherd.sandbox import backends, janitor
 from shepherd.sandbox.base import Backend
@@ -36,6 +37,7 @@ class Session:
         self.backend_name, self.unenforced = backend, unenforced
         self.progress: Progress | None = None
         self.bindings: dict[str, Binding] = {}
+        self.undoable: dict[tuple[str, str], Function] = {}  # Effect functions with an `undo`, by run and name.
         self.changed = threading.Condition()
         self.has_driven = False  # Whether any run may have added to the caches.
 

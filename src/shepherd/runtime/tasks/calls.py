@@ -1,6 +1,7 @@
 """What a body can call besides its handles: effect functions and a model."""
 
 import contextvars
+import inspect
 import sys
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
@@ -25,13 +26,32 @@ class EffectFunction(Function, Generic[P, R]):
         return result
 
 
-def effect(function: Callable[P, R], /) -> Callable[P, R]:
+@overload
+def effect(function: Callable[P, R], /) -> Callable[P, R]: ...
+@overload
+def effect(*, undo: Callable[..., Any] | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def effect(function: Callable[..., Any] | None = None, /, *, undo: Callable[..., Any] | None = None) -> Any:
     """Make each call of a function, from a task, a step.
 
     It runs in the caller's process, outside the jail. Its result is recorded, so a fork or a replay
-    does not call it again. Outside a task it is an ordinary function.
+    does not call it again. Outside a task it is an ordinary function. A revert that leaves the step
+    behind calls `undo(result, **arguments)`.
     """
-    return cast("Callable[P, R]", EffectFunction(function, sys._getframe(1).f_locals))
+    scope = sys._getframe(1).f_locals
+
+    def make(function: Callable[P, R]) -> EffectFunction[P, R]:
+        made: EffectFunction[P, R] = EffectFunction(function, scope)
+        if undo is not None:
+            names = inspect.signature(function).parameters
+            try:
+                inspect.signature(undo).bind(None, **dict.fromkeys(names))
+            except (TypeError, ValueError):
+                hint = f"Give a function that takes the result, and then by name: {', '.join(names) or 'nothing'}."
+                raise ShepherdError(f"{undo!r:.60} cannot be the undo of {made.name}.", hint) from None
+            made._undo = undo
+        return made
+
+    return make if function is None else make(function)
 
 
 @overload

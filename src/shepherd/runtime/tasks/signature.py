@@ -153,6 +153,8 @@ class Function:
     # For a function that waits: gives, for its arguments, a test that the wait is over. See `Execution.perform`.
     _ready: Callable[..., Callable[[], bool]] | None = None
 
+    _undo: Callable[..., Any] | None = None
+
     def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any] | None = None) -> None:
         if not inspect.isroutine(function):
             raise ShepherdError(f"{function!r} is not a function.", "Put the decorator on a `def`; give options by name.")
