@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 
@@ -15,7 +16,9 @@ def test_a_whiteout_that_loses_a_link_is_not_taken_for_damage(ws, monkeypatch):
     janitor.wait()
     store, layers = ws._history.store, ws._session.backend.layers
     [whiteout] = [path for path in store.cache.directory.glob("overlay-*/layers/*/work/README") if path.is_char_device()]
+    time.sleep(0.02)  # A ctime is only as fine as the kernel's tick.
     os.utime(whiteout)
     assert layers.drop_damaged(store.objects, layers.all(), now=True) == 0
+    time.sleep(0.02)
     whiteout.unlink()
     assert layers.drop_damaged(store.objects, layers.all(), now=True) == 1

@@ -18,7 +18,8 @@ HOSTS = {
 def test_the_demo_works_and_names_its_backend(host, tmp_path):
     (tmp_path / "here").mkdir()
     shepherd = f"{sys.executable} -m shepherd"
-    script = f"set -e; {HOSTS[host]}; cd here; export TMPDIR=$PWD XDG_CACHE_HOME=$PWD/cache; {shepherd} demo --json; {shepherd} doctor --json"
+    script = f"set -e; {HOSTS[host]}; cd here; export TMPDIR=$PWD XDG_CACHE_HOME=$PWD/cache\n"
+    script += f"{shepherd} demo --json; {shepherd} doctor --json"
     argv = ["unshare", "--user", "--map-root-user", "--mount", "bash", "-c", script]
     done = subprocess.run(argv, cwd=tmp_path, env=environment(SHEPHERD_BACKEND=""), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -52,7 +52,11 @@ class _Outbound(_Pickler):
         if isinstance(value, Function):
             self._held[id(value)] = value
             state = vars(value) | {"_read": value._signature, "_scope": None, "_token": id(value)}
-            return object.__new__, (type(value),), state if isinstance(value, Task) else state | {"_function": None, "_undo": None}
+            return (
+                object.__new__,
+                (type(value),),
+                state if isinstance(value, Task) else state | {"_function": None, "_undo": None},
+            )
         if isinstance(value, Run):  # One that no signature grants, as in a closure, can only be watched.
             return in_body, (value.id, value.name, bool(value._writable), value._task_signature())
         if models.is_model(value):

@@ -61,7 +61,9 @@ def _after_revert(session: Session, run: str, old_head: Commit) -> None:
     if due := {commit.id: DUE for commit in by_obstacle.pop(None, ())}:
         store.update_info(run, lambda info: info._replace(compensated=due | dict(info.compensated)))
     for obstacle, commits in by_obstacle.items():
-        _log.warning("Not undone, as %s: %s.", obstacle, listed([f"{_call(one).name} at step {one.step}" for one in commits]))
+        _log.warning(
+            "Not undone, as %s: %s.", obstacle, listed([f"{_call(one).name} at step {one.step}" for one in commits])
+        )
     for commit in sorted(map(store.commit, filter(store.objects.has, due | dict(marks))), key=lambda one: -one.time):
         mark = marks.get(commit.id, DUE)
         if _has(trace, commit):
@@ -141,7 +143,9 @@ def _find(session: Session, run: str, name: str) -> Function:
     if known := session.undoable.get((run, name)):
         return known
     file, qualified = session.history.record(run).info.undoable[name]
-    loaded = (vars(module) for module in list(sys.modules.values()) if getattr(module, "__dict__", {}).get("__file__") == file)
+    loaded = (
+        vars(module) for module in list(sys.modules.values()) if getattr(module, "__dict__", {}).get("__file__") == file
+    )
     try:
         found: Any = qualified.isidentifier() and (next(loaded, None) or from_file(file)).get(qualified)
     except Exception as error:

@@ -4,7 +4,7 @@ import contextvars
 import inspect
 import sys
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from shepherd.errors import ShepherdError
 from shepherd.models import Model
