@@ -63,4 +63,19 @@ def test_what_a_body_was_given_is_let_go_with_its_run(ws, monkeypatch):
 
 def test_every_member_of_a_run_is_a_verb_or_is_kept_from_bodies():
     members = {name for name in vars(sp.Run) if not name.startswith("_")}
-    assert members - VERBS.keys() == {"name", "trace", "events", "apply", "unapply", "processes", "logs", "forward"}
+    assert members - VERBS.keys() == {
+        "name",
+        "trace",
+        "events",
+        "bisect",
+        "blame",
+        "prompts",
+        "redo",
+        "sync",
+        "undo",
+        "apply",
+        "unapply",
+        "processes",
+        "logs",
+        "forward",
+    }
