@@ -78,7 +78,7 @@ class Screen(Terminal):
 
     def until(self, condition):
         with suppress(AssertionError):
-            until(lambda: condition() or self.process.poll() is not None, 90)
+            until(lambda: condition() or self.process.poll() is not None, 240)
         assert condition(), re.sub(" +", " ", self.text)[-2500:]
 
     def ready(self, after="Recording as"):
