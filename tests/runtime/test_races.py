@@ -102,3 +102,19 @@ def test_a_handler_guards_the_threads_of_its_block_and_no_others(ws):
             inside = pool.submit(ws.open).result()
         runs = inside, pool.submit(ws.open).result(), pool.submit(beside_a_block).result()
     assert [run.sh("true").exit_code for run in runs] == [7, 0, 0]
+
+
+def test_threads_that_first_use_a_workspace_together_share_its_store_and_backend(root):
+    gate, found = threading.Barrier(8), []
+
+    def use():
+        gate.wait()
+        found.append((id(ws._history.store), id(ws._session.backend), id(ws._session.parking)))
+
+    with sp.workspace(root) as ws:
+        threads = [threading.Thread(target=use) for _ in range(8)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert found == found[:1] * 8

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections import OrderedDict
 from dataclasses import replace
 from functools import cached_property
@@ -45,6 +46,7 @@ class History:
         _ = self.root  # From here on, it is followed.
         self._traces: OrderedDict[str, Trace] = OrderedDict()
         self._first: Commit | None = None
+        self._opening = threading.Lock()
 
     @property
     def root(self) -> Path:
@@ -59,9 +61,12 @@ class History:
 
     @cached_property
     def store(self) -> Store:
-        store = Store(self.directory)
-        location.point(self.root, store.directory)
-        return store
+        with self._opening:  # Threads may come here together, and must all get one store.
+            if "store" not in vars(self):
+                store = Store(self.directory)
+                location.point(self.root, store.directory)
+                self.store = store
+            return self.store
 
     @property
     def exists(self) -> bool:

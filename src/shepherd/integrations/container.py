@@ -27,9 +27,7 @@ _ERRORS = (errno.EISDIR, errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM,
 @cache
 def workspace(root: Path) -> sp.Workspace:
     """The one that all of a process's trials share. Call it from the event loop."""
-    ws = sp.workspace(root)
-    ws.runs(), ws.backend
-    return ws
+    return sp.workspace(root)
 
 
 class Container:

@@ -38,17 +38,25 @@ class Session:
         self.progress: Progress | None = None
         self.bindings: dict[str, Binding] = {}
         self.undoable: dict[tuple[str, str], Function] = {}  # Effect functions with an `undo`, by run and name.
+        self._making = threading.Lock()
         self.changed = threading.Condition()
         self.has_driven = False  # Whether any run may have added to the caches.
 
     @cached_property
     def backend(self) -> Backend:
-        allow_descriptors()
-        return backends.choose(self.backend_name, self.history.store, self.progress, unenforced=self.unenforced)
+        with self._making:  # Threads may come here together, and must all get one backend.
+            if "backend" not in vars(self):
+                allow_descriptors()
+                store = self.history.store
+                self.backend = backends.choose(self.backend_name, store, self.progress, unenforced=self.unenforced)
+            return self.backend
 
     @cached_property
     def parking(self) -> Parking:
-        return Parking()
+        with self._making:
+            if "parking" not in vars(self):
+                self.parking = Parking()
+            return self.parking
 
     def announce(self) -> None:
         with self.changed:
