@@ -70,6 +70,14 @@ def test_a_second_models_tokens_get_no_advantage(root, ws):
         assert len(list(samples(rollouts(unsure, roots=1, forks=0, model=Dice())))) == 2
 
 
+def test_the_policy_is_the_model_that_goes_on_from_another_models_turns(ws):
+    teacher = Scripted([bash("true"), "Done."], name="teacher")
+    run = ws.run(work.options(model=teacher), ws.repo()).fork(2)
+    run.resume(model=Scripted([bash("true"), bash("true"), "Done."], name="pupil")).wait()
+    (tree,) = rollouts([Problem("p", run.fork(4), lambda _: 1)], roots=1, forks=0)
+    assert [turn.effect.model for turn in tree.roots[0].turns] == ["pupil"]
+
+
 def test_trees_are_yielded_as_they_finish(ws):
     release = threading.Event()
     slow = Problem("slow", prepare(ws, lambda _: release.wait(60) and "Done."), lambda _: 1)
@@ -163,6 +171,17 @@ def test_the_pool_keeps_a_weaker_candidate_and_the_proposer_reads_feedback(ws):
     assert all(one.feedback == f"It must know {one.example['text']}." for brief in briefs for one in brief.failures)
     assert (found.before, found.after, found.improved) == (0, 1, True) and "a gain" in str(found)
     assert all(one.held_out is None for brief in briefs for one in brief.tried)
+
+
+def test_failures_and_candidates_unpack_as_they_were_released(ws):
+    def proposer(brief):
+        ((example, run, score),) = brief.failures
+        assert (example, run.result, score, brief.failures[0].feedback) == ({"text": "a"}, "x", 0, "No.")
+
+    task = answer.options(model=Scripted(["x"]))
+    found = optimize(ws, task, rows("a"), lambda *_: (0, "No."), held_out=rows("b"), proposer=proposer)
+    assert [candidate[:-1] for candidate in found.candidates] == [(None, "baseline", 0, 2)]
+    assert (found.candidates[0].score, found.candidates[0].parent) == (0, None)
 
 
 def test_a_model_writes_a_sub_task_with_a_tool_and_a_result_type(ws):

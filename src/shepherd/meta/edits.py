@@ -49,22 +49,35 @@ class Trial(NamedTuple):
     example: Mapping[str, Any]
     run: sp.Run
     score: float
-    feedback: str = ""
+
+    @property
+    def feedback(self) -> str:
+        """What the metric said. It is no field, since programs unpack a trial as three."""
+        return getattr(self.score, "feedback", "")
 
 
-class Candidate(NamedTuple):
-    """An edit of the candidate at the place `parent`. `calls` and `tokens` are all that had been spent once it was judged.
-
-    One that was kept has a `score` on the search's examples. Only the first and the winner get a `held_out` score.
-    """
-
+class _Judged(NamedTuple):
     edit: Edit | None
     verdict: str
     held_out: float | None
     calls: int
     tokens: int | None
+
+
+class Candidate(_Judged):
+    """An edit of the candidate at the place `parent`. `calls` and `tokens` are all that had been spent once it was judged.
+
+    One that was kept has a `score` on the search's examples. Only the first and the winner get a `held_out` score.
+    `score` and `parent` are no fields, since programs unpack a candidate as five.
+    """
+
     score: float | None = None
     parent: int | None = None
+
+    def tested(self, held_out: float) -> "Candidate":
+        tested = self._replace(held_out=held_out)
+        tested.score, tested.parent = self.score, self.parent
+        return tested
 
 
 class Brief(NamedTuple):

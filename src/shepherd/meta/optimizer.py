@@ -145,7 +145,7 @@ def optimize(
         after, interval = _test(trials, first, best, unseen, search.repeats)
     before, tried = first.mean(unseen), search.tried
     for place, score in ((0, before), (search.best, after)):
-        tried[place] = tried[place]._replace(held_out=score)
+        tried[place] = tried[place].tested(score)
     return Optimized(best.task, edits.diff(workflow, best.task), before, after, tried, ledger.calls, ledger.tokens, interval)
 
 

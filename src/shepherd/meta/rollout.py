@@ -166,7 +166,7 @@ def _policy(run: sp.Run, model: sp.Model | str | None) -> str | None:
         return model if isinstance(model, str) else model.name
     start = run.trace[0].effect
     task = (start.task if isinstance(start, sp.Start) else None) or {}
-    calls = (commit.effect for commit in _replies(run, 0) if commit.task == task.get("name"))
+    calls = (commit.effect for commit in reversed(_replies(run, 0)) if commit.task == task.get("name"))
     turns = (call.model for call in calls if isinstance(call, sp.ModelCall) and call.purpose == "turn")
     return next(turns, None) or task.get("model")
 

@@ -106,8 +106,9 @@ class Search:
         self._ledger.reserved = {name: runs * max(one[name] or 0 for one in costs) for name in ("calls", "tokens")}
 
     def _note(self, edit: Edit | None, verdict: str, parent: int | None, kept: Variant | None = None) -> None:
-        score = kept.mean(self._train) if kept else None
-        self.tried.append(Candidate(edit, verdict, None, self._ledger.calls, self._ledger.tokens, score, parent))
+        candidate = Candidate(edit, verdict, None, self._ledger.calls, self._ledger.tokens)
+        candidate.score, candidate.parent = kept.mean(self._train) if kept else None, parent
+        self.tried.append(candidate)
 
     def _propose(self, number: int, proposer: Any, brief: Brief, parent: Variant) -> Edit | str | None:
         """An edit, or why a model gave none, or `None` to end the search."""

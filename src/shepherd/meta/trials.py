@@ -122,7 +122,7 @@ class Trials:
         except sp.ShepherdError:
             cause = f"{self.ledger.journal.path} has {entry['run']!r} for `run`, which is not in this workspace."
             raise sp.ShepherdError(cause, "Delete that line to run its trial again, or start another journal.") from None
-        return Trial(self.examples[number], run, entry["score"], entry.get("feedback") or "")
+        return Trial(self.examples[number], run, scores.Score(entry["score"], entry.get("feedback") or ""))
 
     def _run(self, variant: Variant, keys: Mapping[int, str], parent: Variant | None) -> dict[int, Trial]:
         """A trial that the budget or a model's failure ended leaves only its cost in the journal, to be run again."""
@@ -139,7 +139,7 @@ class Trials:
                 errors.append(error)
                 continue
             run, score, paid, meter = job.result()
-            trials[jobs[job]] = Trial(self.examples[jobs[job]], self.ws.get(run.id), float(score), score.feedback)
+            trials[jobs[job]] = Trial(self.examples[jobs[job]], self.ws.get(run.id), score)
             failure = run.error if meter.failed or (len(run.trace) == 1 and not variant.edits) else None
             if not (failure or meter.cut):
                 self.ledger.record(keys[jobs[job]], {"run": run.id, "score": score, "feedback": score.feedback, **paid})
