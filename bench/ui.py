@@ -1,4 +1,4 @@
-"""How long the page takes to open a long run: from navigation until its last step and that step's diff are painted.
+"""How long the page takes, from navigation until it is painted: to open a run, to search one, and to show a large file.
 
     python bench/ui.py [STEPS]
 
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from harness import Figure, figure
 from playwright.sync_api import Browser, sync_playwright
@@ -23,15 +24,25 @@ from shepherd.trace import tree
 from shepherd.trace.commit import Origin, State, state, write_commit
 
 SAMPLES, TARGET_MS = 5, 1000
+TARGET_RATIO = 2  # For a search or a large file, against opening a short run.
 _PAINTED = """
-const wait = () => document.querySelector("#panel pre, #panel .file") && document.querySelector(".row[aria-selected=true]")
+const wait = () => document.querySelector(%s) && document.querySelector(".row[aria-selected=true]")
   ? requestAnimationFrame(() => { window.painted = performance.now(); }) : requestAnimationFrame(wait);
 wait();
 """
 
 
+class Case(NamedTuple):
+    """The page at `place` is painted once `selector` is there, and then shows `text`."""
+
+    steps: int
+    place: str
+    selector: str
+    text: str
+
+
 def record(root: Path, steps: int) -> None:
-    """A run of shell steps that each change one of 500 files, and a fork of its middle.
+    """A run of shell steps that each change one of 500 files, a fork of its middle, and a run with 600 kB of Python.
 
     The commits are written straight to the store, as the page cannot tell, and running them would take most of the time.
     """
@@ -40,10 +51,10 @@ def record(root: Path, steps: int) -> None:
         head, made = run.head, []
         with store.batch() as batch:
             for number in range(steps):
-                path, text = f"d{number % 20}/f{number % 500}.txt", f"{number}\n"
+                path, text = f"d{number % 20}/f{number % 500}.txt", f"line {number}.\n"
                 entry = tree.Entry(tree.FILE, 0o644, batch.put(text.encode()), len(text))
                 after = State(tree.graft(batch, state(head).tree, {f"work/{path}".encode(): entry}))
-                step = sp.Shell(f"echo {number} | tee {path}"), sp.ShellResult(stdout=text)
+                step = sp.Shell(f"./make {number}"), sp.ShellResult(stdout=text)
                 oid, data = write_commit(batch, head, *step, after, Origin(), time=time.time())
                 made.append((oid, head.id, number + 1))
                 head = sp.Commit(batch, oid, data)
@@ -52,44 +63,57 @@ def record(root: Path, steps: int) -> None:
                     store.index_commit(*row, run.id, None)
                 store.set_head(run.id, head.id)
         run.fork(at=steps // 2).say("Try another way.")
+        ws.open(name="large").write(
+            "large.py", "".join(f"value_{n:05} = compute({n:05}, 'some text')\n" for n in range(14_300))
+        )
 
 
-def opening(browser: Browser, root: Path, run: str, step: int) -> float:
-    command = [sys.executable, "-m", "shepherd", "ui", run, "--json"]
+def painting(browser: Browser, root: Path, case: Case) -> float:
+    command = [sys.executable, "-m", "shepherd", "ui", "--json"]
     with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
         try:
             assert server.stdout
             with browser.new_context() as context:
                 page = context.new_page()
-                page.add_init_script(_PAINTED)
-                page.goto(json.loads(server.stdout.readline())["url"])
+                page.add_init_script(_PAINTED % json.dumps(case.selector))
+                page.goto(json.loads(server.stdout.readline())["url"] + case.place)
                 deadline = time.monotonic() + 60
                 while not (painted := page.evaluate("window.painted")):
                     if time.monotonic() > deadline:
                         sys.exit(f"The page did not open in a minute. It shows: {page.inner_text('body')[:500]}")
                     page.wait_for_timeout(200)
-                assert page.locator("#panel h2").inner_text().startswith(f"Step {step}")
+                assert case.text in page.inner_text("#panel")
                 return float(painted)
         finally:
             server.terminate()
 
 
 def main(steps: int = 10_000) -> None:
-    found: dict[str, Figure] = {}
+    cases = {
+        "short run": Case(10, "#long", "#panel .file", "Step 10"),
+        "long run": Case(steps, "#long", "#panel .file", f"Step {steps}"),
+        # Only an early step has this output, so every step is read.
+        "search of output": Case(steps, "#long?view=Search&query=line+17.", ".snippet", "1 step found"),
+        "search of paths": Case(steps, "#long?view=Search&query=f17.txt", "#found[aria-busy=false]", "d17/f17.txt"),
+        "600 kB file": Case(10, "#large?view=Files&path=large.py", "td.code .t-string", "value_00000"),
+        "600 kB diff": Case(10, "#large", "td.code .t-string", "+14300"),
+    }
     with tempfile.TemporaryDirectory() as directory, sync_playwright() as playwright:
         roots = {count: Path(directory, str(count)) for count in (10, steps)}
         for count, root in roots.items():
             root.mkdir()
             record(root, count)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        for count, root in roots.items():
-            found[str(count)] = figure(opening(browser, root, "long", count) for _ in range(SAMPLES))
-            print(f"{count:>6,} steps open in {found[str(count)]['median']:.0f} ms")
+        rounds = [{name: painting(browser, roots[one.steps], one) for name, one in cases.items()} for _ in range(SAMPLES)]
+    found: dict[str, Figure] = {name: figure(one[name] for one in rounds) for name in cases}
+    targets = dict.fromkeys(list(cases)[2:], TARGET_RATIO * found["short run"]["median"]) | {"long run": TARGET_MS}
+    for name, one in found.items():
+        print(f"{name:<18}{one['median']:6.0f} ms{one['median'] / found['short run']['median']:6.2f} x")
     results = Path(__file__).parent / "results"
     results.mkdir(exist_ok=True)
-    (results / "ui.json").write_text(json.dumps({"open_ms": found, "target_ms": TARGET_MS}, indent=2) + "\n")
-    if found[str(steps)]["median"] >= TARGET_MS:
-        sys.exit(f"The target of {TARGET_MS} ms was missed.")
+    (results / "ui.json").write_text(json.dumps({"steps": steps, "paint_ms": found, "target_ms": targets}, indent=2) + "\n")
+    if missed := [name for name, target in targets.items() if found[name]["median"] >= target]:
+        sys.exit(f"The target was missed for: {', '.join(missed)}.")
 
 
 if __name__ == "__main__":

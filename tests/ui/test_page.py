@@ -1,48 +1,18 @@
 """The page, in real Chromium."""
 
 import json
-import shutil
 import subprocess
 import sys
 import threading
-from importlib.util import find_spec
 
 import providers
 import pytest
-from support import environment, need
+from support import environment
 
 import shepherd as sp
 from shepherd.testing import call
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def browser():
-    need(find_spec("playwright"), "playwright")
-    from playwright.sync_api import expect, sync_playwright
-
-    expect.set_options(timeout=40_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=need(shutil.which("chromium"), "chromium"))
-
-
-@pytest.fixture
-def page(browser):
-    made, trouble = browser.new_page(viewport={"width": 1300, "height": 700}), []
-    made.set_default_timeout(40_000)
-    made.on("pageerror", lambda error: trouble.append(error))
-    made.on("dialog", lambda dialog: trouble.append(dialog.message))
-    yield made
-    made.close()
-    assert not trouble
-
-
-@pytest.fixture
-def expect(browser):
-    from playwright.sync_api import expect
-
-    return expect
 
 
 @sp.task
@@ -108,12 +78,20 @@ def test_markup_in_output_and_names_stays_text(ws, server, page, expect):
     run.sh(f"echo '{script}' | tee '{image}'; printf '\\033[2J'")
     page.goto(f"{server.url}#{run.id}")
     expect(page.locator("#panel pre").nth(1)).to_have_text(f"{script}\n\\x1b[2J")
-    for tab in ("Step", "Changes", "Compare", "Files"):
+    for tab in ("Step", "Changes", "Compare", "Prompts", "Files"):
         page.get_by_role("tab", name=tab).click()
         expect(page.locator(f"#panel[data-tab={tab}]")).to_contain_text(image)
         assert page.locator("main :is(script, img)").count() == 0
     page.get_by_role("button", name=image).click()
     expect(page.locator("td.code")).to_have_text(script)
+    page.get_by_role("button", name="Blame").click()
+    expect(page.locator("td.author")).to_contain_text(script)
+    page.keyboard.press("/")
+    page.keyboard.type("alert(1)")
+    expect(page.locator(".snippet")).to_contain_text(script)
+    page.get_by_role("button", name="Apply").click()
+    expect(page.get_by_role("dialog")).to_contain_text(image)
+    assert page.locator("body :is(script, img[onerror])").count() == 0
 
 
 def test_the_keyboard_alone_in_a_long_run(ws, root, server, page, expect):
@@ -130,6 +108,7 @@ def test_the_keyboard_alone_in_a_long_run(ws, root, server, page, expect):
         expect(heading).to_have_text(f"Step {step}{run.trace[step].id[:8]}")
         expect(page.get_by_role("option", selected=True)).to_be_in_viewport()
     page.keyboard.press("r")
+    expect(page.get_by_role("dialog")).to_be_visible()
     page.keyboard.press("Enter")
     expect(page.locator("#runs")).to_contain_text("step 20")
     expect(page.get_by_role("dialog")).to_be_hidden()
@@ -140,8 +119,6 @@ def test_the_keyboard_alone_in_a_long_run(ws, root, server, page, expect):
 
     (root / "README").write_text("mine")
     page.keyboard.press("a")
-    expect(page.get_by_role("dialog")).to_be_visible()
-    page.keyboard.press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("conflicts with your files")
     page.keyboard.press("Escape")
     expect(page.locator("body")).to_have_css("background-color", "rgb(20, 23, 28)")

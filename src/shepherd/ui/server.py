@@ -10,8 +10,10 @@ import re
 import secrets
 import socketserver
 import sys
+from collections.abc import Iterator, Sequence
 from http.server import BaseHTTPRequestHandler
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from typing import Any
 
 from shepherd.errors import ShepherdError
@@ -30,6 +32,12 @@ _HEADERS = {
 }
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?")  # Any port, so that an SSH tunnel may have its own.
 _MAX_BODY = 1 << 20
+_UTF8 = "; charset=utf-8"
+
+
+def _files(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, Traversable]]:
+    for one in folder.iterdir():
+        yield from _files(one, f"{prefix}{one.name}/") if one.is_dir() else [(prefix + one.name, one)]
 
 
 class Server(socketserver.ThreadingTCPServer):
@@ -37,12 +45,17 @@ class Server(socketserver.ThreadingTCPServer):
     request_queue_size = 64
 
     def __init__(self, api: Api, port: int = 0) -> None:
+        self.api, self.token = api, secrets.token_urlsafe(24)
         try:
             super().__init__(("127.0.0.1", port), _Handler)
         except (OSError, OverflowError) as error:
             raise ShepherdError(f"Cannot listen on port {port}: {error}.", "Choose another, or leave --port out.") from None
-        self.api, self.token = api, secrets.token_urlsafe(24)
+        self.pages = dict(_files(files("shepherd.ui") / "static"))
         self.url = f"http://127.0.0.1:{self.server_address[1]}/{self.token}/"
+
+    def server_close(self) -> None:
+        super().server_close()
+        self.api.close()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), ConnectionError):
@@ -71,12 +84,14 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         if (name := self._admitted()) is None:
             return
-        found = next(
-            (one for one in files("shepherd.ui").joinpath("static").iterdir() if one.name == (name or "index.html")), None
-        )
-        if found is None:
+        if name.startswith("image/"):
+            try:
+                return self._send(200, *self.server.api.image(name.removeprefix("image/")))
+            except ShepherdError as error:
+                return self._fail(404, error.cause, error.hint)
+        if (found := self.server.pages.get(name or "index.html")) is None:
             return self._fail(404, "There is no such page.")
-        self._send(200, _TYPES[found.name.rpartition(".")[2]], found.read_bytes())
+        self._send(200, _TYPES.get(name.rpartition(".")[2] or "html", "text/plain") + _UTF8, found.read_bytes())
 
     def do_POST(self) -> None:
         if (name := self._admitted()) is None:
@@ -98,24 +113,27 @@ class _Handler(BaseHTTPRequestHandler):
         except Exception as error:
             self._fail(500, f"{type(error).__name__}: {error}", "The terminal of `shepherd ui` has more.")
             raise
-        self._send(200, "application/json", json.dumps(answer, allow_nan=False).encode())
+        self._send(200, "application/json" + _UTF8, json.dumps(answer, allow_nan=False).encode())
 
     def _fail(self, code: int, cause: str, hint: str = "") -> None:
-        self._send(code, "application/json", json.dumps({"cause": cause, "hint": hint}).encode())
+        self._send(code, "application/json" + _UTF8, json.dumps({"cause": cause, "hint": hint}).encode())
 
     def _send(self, code: int, kind: str, body: bytes) -> None:
         self.send_response(code)
-        for name, value in (_HEADERS | {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": len(body)}).items():
+        for name, value in (_HEADERS | {"Content-Type": kind, "Content-Length": len(body)}).items():
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body)
 
 
 def _checked(method: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """Every parameter of a route is a `str`, an `int` or a `bool`."""
+    """Every parameter of a route is a `str`, an `int`, a `bool` or a `Sequence[str]`."""
     signature = inspect.signature(method, eval_str=True)
     for name, value in signature.bind(**given).arguments.items():
         kind = signature.parameters[name].annotation
-        if type(value) is not kind:
+        if kind == Sequence[str]:
+            if type(value) is not list or any(type(one) is not str for one in value):
+                raise TypeError(f"`{name}` must be a list of strings")
+        elif type(value) is not kind:
             raise TypeError(f"`{name}` must be of type {kind.__name__}")
     return given

@@ -1,55 +1,101 @@
 // Unified diffs as tables, in one column or two.
 
-import { count, h } from "./dom.js";
+import { useMemo, useState } from "./vendor/hooks.js";
+import { Lines, changedWords, codeOf, colours } from "./code.js";
+import { aside, choiceOf, count, h } from "./dom.js";
+import { go, set, state } from "./state.js";
+
+const OPEN_LINES = 3000; // Files start folded once a view has this many lines.
 
 /** Each line of a diff after its header, with its numbers on either side. */
-function parse(text) {
+function parse(diff) {
   const lines = [];
   let before, after;
-  for (const line of text.replace(/\n$/, "").split("\n")) {
-    const hunk = line.match(/^@@ -(\d+)\S* \+(\d+)/), text = line.slice(1).replace(/\r$/, "");
+  for (const line of diff.replace(/\n$/, "").split("\n")) {
+    const hunk = line.match(/^@@ -(\d+)\S* \+(\d+)/), crlf = line.endsWith("\r"), text = line.slice(1, crlf ? -1 : undefined);
     if (hunk) [before, after] = [Number(hunk[1]), Number(hunk[2])];
     if (line.startsWith("diff ")) before = undefined;
     if (hunk || line.startsWith("\\") || (before === undefined && /^(Binary|(old|new) mode)/.test(line))) lines.push({ kind: "meta", text: line });
     else if (before === undefined) continue;
-    else if (line[0] === "-") lines.push({ kind: "minus", before: before++, text });
-    else if (line[0] === "+") lines.push({ kind: "plus", after: after++, text });
-    else lines.push({ kind: "same", before: before++, after: after++, text });
+    else if (line[0] === "-") lines.push({ kind: "minus", before: before++, text, crlf });
+    else if (line[0] === "+") lines.push({ kind: "plus", after: after++, text, crlf });
+    else lines.push({ kind: "same", before: before++, after: after++, text, crlf });
   }
   return lines;
 }
 
-const cells = (line, ...numbers) => [numbers.map((side) => h(`td.no.${line?.kind}`, line?.[side])), h(`td.code.${line?.kind ?? "none"}`, line?.text)];
-const meta = (line, columns) => h("tr", h("td.meta", { colspan: columns }, line.text));
-const stacked = (lines) => lines.map((line) => (line.kind === "meta" ? meta(line, 3) : h("tr", cells(line, "before", "after"))));
-
-function sideBySide(lines) {
+/** Rows of a left line and a right one. A removed line and the line that took its place are each other's `twin`. */
+function paired(lines) {
   const rows = [];
   for (let at = 0; at < lines.length; ) {
-    const take = (kind) => {
+    const take = (fits) => {
       const from = at;
-      while (lines[at]?.kind === kind) at++;
+      while (at < lines.length && fits(lines[at])) at++;
       return lines.slice(from, at);
     };
-    const left = take("minus"), right = take("plus");
-    for (let n = 0; n < Math.max(left.length, right.length); n++) rows.push(h("tr", cells(left[n], "before"), cells(right[n], "after")));
-    rows.push(take("same").map((line) => h("tr", cells(line, "before"), cells(line, "after"))), take("meta").map((line) => meta(line, 4)));
+    const of = (kind) => (line) => line.kind === kind;
+    const left = take(of("minus")), unended = take((line) => line.kind === "meta" && line.text.startsWith("\\")), right = take(of("plus"));
+    for (let n = 0; n < Math.max(left.length, right.length); n++) {
+      if (left[n] && right[n]) [left[n].twin, right[n].twin] = [right[n], left[n]];
+      rows.push([left[n], right[n]]);
+    }
+    for (const line of [...unended, ...take(of("same")), ...take(of("meta"))]) rows.push([line, line]);
   }
   return rows;
 }
 
+function read({ path, diff }) {
+  const lines = parse(diff), pairs = paired(lines);
+  for (const side of ["before", "after"]) {
+    const some = lines.filter((line) => line[side] !== undefined), colour = colours(path, some.map((line) => line.text));
+    some.forEach((line, at) => (line.pieces = () => colour(at)));
+  }
+  const total = (kind) => lines.filter((line) => line.kind === kind).length;
+  return { lines, pairs, added: total("plus"), removed: total("minus"), mixed: [true, false].every((crlf) => lines.some((line) => line.crlf === crlf)) };
+}
+
+function tableOf({ lines, pairs, mixed }, split, sides) {
+  const code = (line) => [
+    codeOf(line.pieces(), line.twin && changedWords(line.text, line.twin.text)),
+    mixed && line.kind !== "same" && (line.crlf || line.twin?.crlf) && h("span.eol", line.crlf ? "CRLF" : "LF"),
+  ];
+  const cells = (line, ...numbers) => [numbers.map((side) => h(`td.no.${line?.kind ?? ""}`, line?.[side])), h(`td.code.${line?.kind ?? "none"}`, line && code(line))];
+  const columns = split ? ["no", "", "no", ""] : ["no", "no", ""], meta = (line) => h("tr", h("td.meta", { colspan: columns.length }, line.text));
+  const head = sides && h("thead", h("tr", sides.map((name) => h("th", { colspan: 2 }, name))));
+  const draw = split
+    ? ([left, right]) => (left?.kind === "meta" ? meta(left) : h("tr", cells(left, "before"), cells(right, "after")))
+    : (line) => (line.kind === "meta" ? meta(line) : h("tr", cells(line, "before", "after")));
+  return h(Lines, { columns, rows: split ? pairs : lines, draw, head });
+}
+
+export const imageOf = (id, alt) => h("img.picture", { src: `image/${id}`, alt });
+
+/** One file. With `at`, a commit, it links to the file as it was then. `sides` name the two columns. */
+export function Diff({ change, split, sides, at, folded = false }) {
+  const [open, setOpen] = useState(!folded), found = useMemo(() => read(change), [change.diff]), { path, images } = change;
+  return h("details.file", { open },
+    h("summary", { onclick: (event) => (event.preventDefault(), setOpen(!open)) }, h("span.path", path), h("span.tag", change.kind),
+      !change.cut && !sides && [h("span.added", `+${found.added}`), h("span.removed", `−${found.removed}`)]),
+    open && [
+      images ? h("div.sides", images.map((id, side) => h("div", id && imageOf(id, `${path}, ${side ? "after" : "before"}`)))) : tableOf(found, split, sides),
+      change.cut && aside("This diff is too long to show whole. `shepherd diff` prints all of it."),
+      at && change.kind !== "deleted" && h("div.links", [["File", ""], ["Blame", "blame"], ["History", "history"]].map(([text, mode]) =>
+        h("button.link", { onclick: () => go({ view: "Files", commit: at, path, mode }) }, text))),
+    ]);
+}
+
+export const layoutChoice = () =>
+  choiceOf("Layout of diffs", { Unified: false, "Side by side": true }, state.split, (split) => set({ split: (localStorage.split = split) }));
+
 /** `{changes, more}`, as the server gives them. */
-export function diffsOf({ changes, more }, split = false) {
+export function diffsOf({ changes, more }, { at, split = state.split }) {
+  let shown = 0;
   return [
     changes.map((change) => {
-      const lines = parse(change.diff), total = (kind) => lines.filter((line) => line.kind === kind).length;
-      const columns = h("colgroup", (split ? ["no", "", "no", ""] : ["no", "no", ""]).map((kind) => h(`col.${kind}`)));
-      return h("details.file", { open: lines.length <= 400 },
-        h("summary", h("span.path", change.path), h("span.tag", change.kind),
-          !change.cut && [h("span.added", `+${total("plus")}`), h("span.removed", `−${total("minus")}`)]),
-        h("table.lines", columns, (split ? sideBySide : stacked)(lines)),
-        change.cut && h("p.aside", "This diff is too long to show whole. `shepherd diff` prints all of it."));
+      const folded = shown > OPEN_LINES;
+      shown += Math.min(change.diff.length / 40, 100);
+      return h(Diff, { key: change.path, change, split, at, folded });
     }),
-    more > 0 && h("p.aside", `And ${count(more, "more file")}.`),
+    more > 0 && aside(`And ${count(more, "more file")}. \`shepherd diff\` prints them all.`),
   ];
 }

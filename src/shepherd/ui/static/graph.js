@@ -1,110 +1,66 @@
 // The branching graph. Only the rows near the window exist, so a run of any length opens at once.
 
-import { $, ask, briefOf, fill, h } from "./dom.js";
+import { useLayoutEffect, useMemo, useRef, useState } from "./vendor/hooks.js";
+import { briefOf, h } from "./dom.js";
+import { useAnswer, waiting } from "./server.js";
+import { select, state } from "./state.js";
 
 const ROW = 28, LANE = 16, MOST_LANES = 12, MARGIN = 20;
 
-export class Graph {
-  /** `onSelect(row)` is told of each step that becomes the selected one. */
-  constructor(onSelect) {
-    Object.assign(this, { onSelect, view: $("graph"), run: null, page: null, selected: null, asked: 0, following: true });
-    this.view.addEventListener("scroll", () => this.scrolled());
-    addEventListener("resize", () => this.scrolled());
-  }
+/** The selected step is kept in sight, until the reader scrolls `away` from it. */
+export function Graph({ run }) {
+  const view = useRef(), ourTop = useRef(), [scrolled, setScrolled] = useState(null), { selected, moves } = state;
+  const away = scrolled?.moves === moves ? scrolled : null, count = 2 * Math.ceil(innerHeight / ROW) + 2 * MARGIN;
+  const family = state.runs.filter((one) => one.start === run.start).map((one) => [one.id, one.head]);
+  const answer = useAnswer("rows", { run: run.id, count, start: away?.start ?? 0, around: away ? "" : selected }, family);
+  const { data: page, asked } = answer;
+  // While a new head is being read, the last one stays marked.
+  const marked = page?.rows.find((row) => row.id === selected) ?? (!answer.fresh && page?.rows.find((row) => row.id === asked.around));
+  const index = marked ? page.start + page.rows.indexOf(marked) : null;
 
-  /** Show a run's family with a commit selected: by default the head, which it then follows. */
-  async show(run, commit) {
-    this.run = run;
-    this.following = !commit || commit === run.head;
-    const page = await (this.showing = this.load({ around: commit || run.head }));
-    if (page) this.select(page.found, "center");
-  }
+  const reveal = () => {
+    if (away || index === null) return;
+    const { scrollTop, clientHeight } = view.current, top = index * ROW, near = Math.max(Math.min(scrollTop, top), top + 2 * ROW - clientHeight);
+    view.current.scrollTop = Math.abs(near - scrollTop) > clientHeight ? top - clientHeight / 2 : near;
+    ourTop.current = view.current.scrollTop;
+  };
+  useLayoutEffect(() => {
+    reveal();
+    addEventListener("resize", reveal);
+    return () => removeEventListener("resize", reveal);
+  }, [index, moves, page?.total, Boolean(away)]);
 
-  /** The runs have changed. The window and the selection stay, unless the head was selected and in sight. */
-  async update(run) {
-    await this.showing?.catch(() => {});
-    if (run.id !== this.run.id) return;
-    const before = this.selected, top = before?.index * ROW - this.view.scrollTop;
-    this.run = run;
-    if (before && (top < -ROW || top > this.view.clientHeight)) return this.load({ start: this.page.start });
-    if (!before || (this.following && before.id !== run.head)) {
-      const page = await this.load({ around: run.head });
-      return page && this.select(page.found);
-    }
-    const page = await this.load({ around: before.id });
-    if (!page) return;
-    this.view.scrollTop += (page.found - before.index) * ROW;
-    this.select(page.found, "stay");
-    this.scrolled();
-  }
+  const onscroll = () => {
+    const { scrollTop, clientHeight } = view.current, top = index * ROW - scrollTop;
+    if (scrollTop === ourTop.current) return;
+    ourTop.current = null;
+    const start = Math.max(Math.floor(scrollTop / ROW / MARGIN) - 1, 0) * MARGIN;
+    if (index !== null && top >= 0 && top + 2 * ROW <= clientHeight + 1) setScrolled(null);
+    else if (start !== away?.start) setScrolled({ moves, start });
+  };
 
-  async load(where) {
-    const mine = ++this.asked;
-    this.seeking = Boolean(where.around);
-    try {
-      const page = await ask("rows", { run: this.run.id, start: 0, count: this.window, ...where });
-      if (mine !== this.asked) return null;
-      this.page = page;
-      this.draw();
-      return page;
-    } finally {
-      if (mine === this.asked) this.seeking = false;
-    }
-  }
-
-  /** How many rows are held: those in sight, and half as many again as the margins need. */
-  get window() {
-    return Math.ceil(innerHeight / ROW) + 3 * MARGIN;
-  }
-
-  row(index) {
-    return this.page?.rows[index - this.page.start];
-  }
-
-  scrolled() {
-    if (!this.page || this.seeking) return;
-    const first = Math.floor(this.view.scrollTop / ROW), shown = Math.ceil(this.view.clientHeight / ROW);
-    const wanted = [Math.max(first - MARGIN, 0), Math.min(first + shown + MARGIN, this.page.total - 1)];
-    const start = Math.max(first - Math.floor((this.window - shown) / 2), 0);
-    if (!wanted.every((index) => this.row(index))) this.load({ start });
-  }
-
-  async move(by) {
-    if (!this.page) return;
-    const index = (this.aim = Math.max(0, Math.min((this.aim ?? 0) + by, this.page.total - 1)));
-    if (this.row(index) || (await this.load({ start: Math.max(index - Math.floor(this.window / 2), 0) }))) this.select(index);
-  }
-
-  select(index, how = "nearest") {
-    const row = this.row(index), top = index * ROW, { scrollTop, clientHeight } = this.view;
-    this.selected = { ...row, index };
-    this.aim = index;
-    if (how !== "stay") this.following = row.id === this.run.head;
-    if (how === "center") this.view.scrollTop = top - clientHeight / 2;
-    else if (how === "nearest") this.view.scrollTop = Math.max(Math.min(scrollTop, top), top + 2 * ROW - clientHeight);
-    this.mark();
-    this.onSelect(this.selected);
-  }
-
-  mark() {
-    for (const element of $("rows").children) element.setAttribute("aria-selected", element.id === `step-${this.selected?.id}`);
-    this.view.setAttribute("aria-activedescendant", `step-${this.selected?.id}`);
-  }
-
-  draw() {
-    const { rows, start, total } = this.page, lanes = Math.min(this.page.lanes, MOST_LANES);
-    $("rows").style.height = `${total * ROW}px`;
-    $("rows").style.paddingTop = `${start * ROW}px`;
-    fill($("rows"), rows.map((row, at) => {
-      const heads = row.heads.map((head) =>
-        h(`span.head.lane${row.lane % 5}.${head.shelved ? "shelved" : ""}`, head.shelved ? "shelved" : head.name));
-      const place = { "aria-posinset": start + at + 1, "aria-setsize": total };
-      const about = { id: `step-${row.id}`, role: "option", ...place, onclick: () => this.select(start + at) };
-      return h(`div.row.${row.mine ? "" : "other"}`, about, lines(row, lanes), briefOf(row), heads);
-    }));
-    this.mark();
-  }
+  const starts = useAnswer("outline", state.settled && { run: run.id }, run.head), prompts = starts.asked?.run === run.id ? starts.data?.prompts ?? [] : [];
+  const openers = useMemo(() => new Set(prompts.map((one) => one.first)), [prompts]), current = marked?.mine && prompts.findLast((one) => one.first <= marked.step);
+  const rowOf = (row, at) => {
+    const about = { key: row.id, role: "option", "aria-selected": row === marked, "aria-posinset": page.start + at + 1, "aria-setsize": page.total };
+    return h(`div.row.${row.mine ? "" : "other"}.${row.mine && openers.has(row.step) ? "opener" : ""}#step-${row.id}`, { ...about, ...choosing(row.id) },
+      lines(row, Math.min(page.lanes, MOST_LANES)), briefOf(row),
+      row.heads.map((head) => h(`span.head.lane${row.lane % 5}.${head.shelved ? "shelved" : ""}`, { title: head.shelved ? `${head.name} was here before a revert` : head.name },
+        head.shelved ? (head.run === run.id ? "shelved" : `${head.name}, shelved`) : head.name)));
+  };
+  return [
+    h("div#prompt", current && [h("span", `Prompt ${prompts.indexOf(current) + 1} of ${prompts.length}`), h("b", current.text)]),
+    answer.error && waiting(answer),
+    h("div#graph", { ref: view, role: "listbox", tabindex: 0, "aria-label": "Steps", "aria-busy": !page, "aria-activedescendant": marked ? `step-${marked.id}` : undefined, onscroll },
+      page && h("div#rows", { style: { height: `${(page.total + 1) * ROW}px`, paddingTop: `${page.start * ROW}px` } }, page.rows.map(rowOf))),
+  ];
 }
+
+/** A mouse chooses as it goes down, since a live run may scroll the row away before it comes up. */
+const choosing = (id) => ({
+  onpointerdown: (event) => event.pointerType === "mouse" && select(id),
+  onclick: (event) => event.pointerType !== "mouse" && select(id),
+});
 
 /** One row's slice of the lanes. Every lane to the left of a branch goes on past it. */
 function lines(row, lanes) {

@@ -1,0 +1,53 @@
+// One step: what it did, what it changed, and the servers that ran after it.
+
+import { useState } from "../vendor/hooks.js";
+import * as act from "../actions.js";
+import { diffsOf, layoutChoice } from "../diff.js";
+import { button, count, dateOf, factsOf, h } from "../dom.js";
+import { ask, waiting } from "../server.js";
+import { refresh, state } from "../state.js";
+import { useView } from "./parts.js";
+
+const PROSE = ["reply", "note", "instruction", "prompt"];
+const textOf = (title, text) => [h("h3", title), h(`pre.${PROSE.includes(title) ? "prose" : ""}`, { tabindex: 0 }, text)];
+
+function Port({ step, port }) {
+  const [{ busy, url, error }, setProgress] = useState({});
+  const start = async () => {
+    setProgress({ busy: true });
+    setProgress(await ask("preview", { run: step.run, ref: step.id, port }).catch((error) => ({ error })));
+  };
+  const stop = async () => {
+    await ask("unpreview", { ref: step.id });
+    setProgress({});
+    await refresh();
+  };
+  if (url) return h("div.port", h("a", { href: url, target: "_blank", rel: "noopener noreferrer" }, `Open port ${port} as it was at step ${step.step}`), button("button", "Close it", stop));
+  return h("div.port", button("button", busy ? "Starting…" : `Serve port ${port} from this step`, start, !busy), error && waiting({ error }));
+}
+
+const serversOf = (step) => [
+  step.processes.length > 0 && [h("h3", "Background processes"), h("ul.entries", step.processes.map(({ pid, command, ports }) =>
+    h("li.process", { key: `${step.id}/${pid}` }, h("code", command), ports.map((port) => h(Port, { key: port, step, port })))))],
+  step.logs.map(([title, text]) => textOf(title, text)),
+];
+
+export function Step({ run }) {
+  const heads = state.runs.filter((one) => one.start === run.start && !(one === run && !state.commit)).map((one) => one.head);
+  const answer = useView("step", { ref: state.selected }), place = useView("place", { run: run.id, commit: state.selected }, heads);
+  if (!answer.data || place.error) return waiting(answer.data ? place : answer);
+  const ours = place.data?.id === answer.data.id ? place.data : { run: run.id, reverts: [] }, step = { ...answer.data, run: ours.run };
+  const titled = ["$", "model", "say", "start"].includes(step.label);
+  const effect = ["effect", `${step.label} ${step.sections.length ? step.title.split("\n")[0].slice(0, 120) : step.title}`];
+  return [
+    h("div.bar",
+      h("h2", `Step ${step.step}`, h("code", { title: step.id }, step.id.slice(0, 8))),
+      ours.reverts.map(({ id, name, back }) => button("button", back ? `Bring ${name} back to here` : `Revert ${name} to here`, () => act.revert({ ...step, run: id }))),
+      button("button.primary", "Fork from here", () => act.fork(step), true, { "aria-keyshortcuts": "f" })),
+    factsOf([...(titled ? [] : [effect]), ...step.facts, ["time", dateOf(step.time)]]),
+    step.sections.map(([title, text]) => textOf(title, text)),
+    step.changes.length > 0 && h("div", { key: step.id },
+      h("div.bar", h("h3", `${count(step.changes.length + step.more, "file")} changed`), layoutChoice()), diffsOf(step, { at: step.id })),
+    serversOf(step),
+  ];
+}
