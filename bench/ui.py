@@ -63,9 +63,8 @@ def record(root: Path, steps: int) -> None:
                     store.index_commit(*row, run.id, None)
                 store.set_head(run.id, head.id)
         run.fork(at=steps // 2).say("Try another way.")
-        ws.open(name="large").write(
-            "large.py", "".join(f"value_{n:05} = compute({n:05}, 'some text')\n" for n in range(14_300))
-        )
+        large = "".join(f"value_{number:05} = compute({number:05}, 'some text')\n" for number in range(14_700))
+        ws.open(name="large").write("large.py", large)
 
 
 def painting(browser: Browser, root: Path, case: Case) -> float:
@@ -96,7 +95,7 @@ def main(steps: int = 10_000) -> None:
         "search of output": Case(steps, "#long?view=Search&query=line+17.", ".snippet", "1 step found"),
         "search of paths": Case(steps, "#long?view=Search&query=f17.txt", "#found[aria-busy=false]", "d17/f17.txt"),
         "600 kB file": Case(10, "#large?view=Files&path=large.py", "td.code .t-string", "value_00000"),
-        "600 kB diff": Case(10, "#large", "td.code .t-string", "+14300"),
+        "600 kB diff": Case(10, "#large", "td.code .t-string", "+14700"),
     }
     with tempfile.TemporaryDirectory() as directory, sync_playwright() as playwright:
         roots = {count: Path(directory, str(count)) for count in (10, steps)}

@@ -82,7 +82,7 @@ def test_markup_in_output_and_names_stays_text(ws, server, page, expect):
         page.get_by_role("tab", name=tab).click()
         expect(page.locator(f"#panel[data-tab={tab}]")).to_contain_text(image)
         assert page.locator("main :is(script, img)").count() == 0
-    page.get_by_role("button", name=image).click()
+    page.get_by_role("button", name=image, exact=True).click()
     expect(page.locator("td.code")).to_have_text(script)
     page.get_by_role("button", name="Blame").click()
     expect(page.locator("td.author")).to_contain_text(script)
