@@ -119,7 +119,7 @@ def test_the_keyboard_alone_in_a_long_run(ws, root, server, page, expect):
 
     (root / "README").write_text("mine")
     page.keyboard.press("a")
-    expect(page.get_by_role("alert")).to_contain_text("conflicts with your files")
+    expect(page.get_by_role("alert")).to_contain_text("conflicts with 1 file of yours")
     page.keyboard.press("Escape")
     expect(page.locator("body")).to_have_css("background-color", "rgb(20, 23, 28)")
     page.keyboard.press("t")

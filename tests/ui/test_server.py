@@ -60,6 +60,7 @@ def test_no_token_or_a_foreign_site_is_refused(server, run, root, prefix, header
         ("apply", [], 400),
         ("apply", {}, 400),
         ("apply", {"run": 3}, 400),
+        ("apply", {"run": "work", "paths": "secret"}, 400),
         ("apply", {"run": "nonesuch"}, 409),
         ("step", {"ref": "work@9"}, 409),
     ],
@@ -83,3 +84,33 @@ def test_a_window_on_a_graph(server, run):
 def test_a_run_is_let_go_after_a_revert(server, run, ws):
     server.api.revert("work", "work@0")
     assert run.head.step == 0 and not ws._history.store.lock(run.id).taken()
+
+
+def test_a_search_finds_long_output_any_case_and_files_that_came_and_went(server, run):
+    def found(text, thorough=False):
+        return [(hit["step"], hit["where"]) for hit in server.api.search("work", text, thorough)["hits"]]
+
+    run.sh("seq 99990 120000; printf 'say \"%s\"' $'\\xc3\\x89t\\xc3\\xa9'; touch {gone,kept}.txt")
+    run.sh("rm g*; echo 1 >>k*")
+    assert found("110011") == found('SAY "été"') == [(2, "stdout")]
+    assert found("kept.txt") == found("gone.txt", thorough=True) == [(3, "path"), (2, "path")]
+
+
+def test_a_plan_is_not_applied_once_the_run_has_left_its_step(server, run, root):
+    head = run.head.id
+    run.revert(0)
+    code, answer = request(server, "/{token}/apply", {"run": "work", "head": head})
+    assert code == 409 and b"no longer has that step" in answer and not (root / "secret").exists()
+
+
+def test_undo_takes_only_the_prompt_that_was_shown(server, run):
+    shown = server.api.prompts("work", 1)
+    run.write("later", "work")
+    body = {"run": "work", "prompt": shown["total"], "before": shown["prompts"][0]["before"], "files_only": False}
+    assert request(server, "/{token}/undo", body)[0] == 409 and run.head.step == 2
+
+
+def test_only_a_picture_is_served_as_one(server, run):
+    run.write("a.svg", "<svg xmlns='http://www.w3.org/2000/svg'/>")
+    for name in (run.head.changes[0].after.id, "0" * 64, "x"):
+        assert request(server, "/{token}/image/" + name)[0] == 404

@@ -163,7 +163,10 @@ class Reading:
     def outline(self, run: str) -> Json:
         """The step at which each prompt begins."""
         found = self._ws.get(run).prompts
-        return {"prompts": [{"text": one.text[:_LINE], "first": one.before.step + 1} for one in found]}
+        listed: list[Json] = [{"text": one.text[:_LINE], "first": one.before.step + 1} for one in found]
+        if listed and self._history.start(self._history.record(run)).task:
+            listed[0]["first"] = 0
+        return {"prompts": listed}
 
     def prompts(self, run: str, count: int) -> Json:
         """The last `count`, the latest first."""
@@ -233,7 +236,7 @@ class Reading:
     def _search(self) -> Search:
         return Search(self._history.store)
 
-    def search(self, run: str, text: str, paths: bool) -> Json:
-        found = list(islice(self._search.hits(self._trace(run), text, paths), _HITS + 1))
+    def search(self, run: str, text: str, thorough: bool) -> Json:
+        found = self._search.hits(self._trace(run), text, _HITS + 1, thorough)
         hits = [content.brief(hit.commit) | {"where": hit.where, "snippet": hit.snippet} for hit in found[:_HITS]]
         return {"hits": hits, "more": len(found) > _HITS}

@@ -3,7 +3,7 @@
 import { useState } from "./vendor/hooks.js";
 import { done } from "./actions.js";
 import { Dialog } from "./dialog.js";
-import { Diff } from "./diff.js";
+import { Diff, isWide } from "./diff.js";
 import { aside, count, h } from "./dom.js";
 import { ask, useAnswer, waiting } from "./server.js";
 import { state } from "./state.js";
@@ -39,8 +39,8 @@ export function Apply({ run }) {
       listed.length > 0 && h("ul.entries", listed.map(item)),
       !files.length && !conflicts.length && aside("There is nothing to write: your directory has all of it already."),
       conflicts.length > 0 && h("div.conflicts",
-        h("p.error", { role: "alert" }, `The run conflicts with your files in ${count(conflicts.length, "place")}. ${markers ? "" : "These are left as they are."}`),
-        conflicts.map((one) => h(Diff, { key: one.path, change: { ...one, kind: one.reason }, split: true, sides: ["Yours", "The run's"] })),
+        h("p.error", { role: "alert" }, `The run conflicts with ${count(conflicts.length, "file")} of yours${markers ? "" : ", which this leaves alone"}.`),
+        conflicts.map((one) => h(Diff, { key: one.path, change: { ...one, kind: one.reason }, split: isWide(), sides: ["Yours", "The run's"] })),
         h("label.check", h("input", { type: "checkbox", checked: markers, onchange: () => setMarkers(!markers) }), "Write both versions, between conflict markers")),
     ],
     now.head !== head && h("p.notice", `The run is now at step ${now.step}, which is not what this applies. `,

@@ -5,7 +5,11 @@ import { Lines, changedWords, codeOf, colours } from "./code.js";
 import { aside, choiceOf, count, h } from "./dom.js";
 import { go, set, state } from "./state.js";
 
-const OPEN_LINES = 3000; // Files start folded once a view has this many lines.
+const OPEN_LINES = 3000; // Files start folded once a view has drawn about this many lines.
+const MOST_PAIRS = 400;
+
+/** Whether there is room for two columns. */
+export const isWide = () => innerWidth > 700;
 
 /** Each line of a diff after its header, with its numbers on either side. */
 function parse(diff) {
@@ -24,7 +28,22 @@ function parse(diff) {
   return lines;
 }
 
-/** Rows of a left line and a right one. A removed line and the line that took its place are each other's `twin`. */
+/** Make each removed line and the line that took its place each other's `twin`: in a short stretch, the next that is most alike. */
+function matchUp(left, right) {
+  const words = (line) => line.text.match(/\w+/g) ?? [], inOrder = left.length === right.length || left.length * right.length > MOST_PAIRS;
+  let from = 0;
+  left.forEach((line, at) => {
+    if (!inOrder) {
+      const ours = new Set(words(line)), shared = right.slice(from).map((other) => words(other).filter((word) => ours.has(word)).length);
+      if (!shared.some(Boolean)) return;
+      at = from + shared.indexOf(Math.max(...shared));
+      from = at + 1;
+    }
+    if (right[at]) [line.twin, right[at].twin] = [right[at], line];
+  });
+}
+
+/** Rows of a left line and a right one. */
 function paired(lines) {
   const rows = [];
   for (let at = 0; at < lines.length; ) {
@@ -35,10 +54,8 @@ function paired(lines) {
     };
     const of = (kind) => (line) => line.kind === kind;
     const left = take(of("minus")), unended = take((line) => line.kind === "meta" && line.text.startsWith("\\")), right = take(of("plus"));
-    for (let n = 0; n < Math.max(left.length, right.length); n++) {
-      if (left[n] && right[n]) [left[n].twin, right[n].twin] = [right[n], left[n]];
-      rows.push([left[n], right[n]]);
-    }
+    matchUp(left, right);
+    for (let n = 0; n < Math.max(left.length, right.length); n++) rows.push([left[n], right[n]]);
     for (const line of [...unended, ...take(of("same")), ...take(of("meta"))]) rows.push([line, line]);
   }
   return rows;
@@ -61,7 +78,7 @@ function tableOf({ lines, pairs, mixed }, split, sides) {
   ];
   const cells = (line, ...numbers) => [numbers.map((side) => h(`td.no.${line?.kind ?? ""}`, line?.[side])), h(`td.code.${line?.kind ?? "none"}`, line && code(line))];
   const columns = split ? ["no", "", "no", ""] : ["no", "no", ""], meta = (line) => h("tr", h("td.meta", { colspan: columns.length }, line.text));
-  const head = sides && h("thead", h("tr", sides.map((name) => h("th", { colspan: 2 }, name))));
+  const head = sides && h("thead", h("tr", (split ? sides : [`− ${sides[0]}, + ${sides[1]}`]).map((name) => h("th", { colspan: split ? 2 : 3 }, name))));
   const draw = split
     ? ([left, right]) => (left?.kind === "meta" ? meta(left) : h("tr", cells(left, "before"), cells(right, "after")))
     : (line) => (line.kind === "meta" ? meta(line) : h("tr", cells(line, "before", "after")));

@@ -39,7 +39,8 @@ export function Graph({ run }) {
     else if (start !== away?.start) setScrolled({ moves, start });
   };
 
-  const starts = useAnswer("outline", state.settled && { run: run.id }, run.head), prompts = starts.asked?.run === run.id ? starts.data?.prompts ?? [] : [];
+  const hasPrompts = Boolean(run.task || run.agent); // By hand, each step is its own.
+  const starts = useAnswer("outline", state.settled && hasPrompts && { run: run.id }, run.head), prompts = starts.asked?.run === run.id ? starts.data?.prompts ?? [] : [];
   const openers = useMemo(() => new Set(prompts.map((one) => one.first)), [prompts]), current = marked?.mine && prompts.findLast((one) => one.first <= marked.step);
   const rowOf = (row, at) => {
     const about = { key: row.id, role: "option", "aria-selected": row === marked, "aria-posinset": page.start + at + 1, "aria-setsize": page.total };
@@ -49,7 +50,7 @@ export function Graph({ run }) {
         head.shelved ? (head.run === run.id ? "shelved" : `${head.name}, shelved`) : head.name)));
   };
   return [
-    h("div#prompt", current && [h("span", `Prompt ${prompts.indexOf(current) + 1} of ${prompts.length}`), h("b", current.text)]),
+    hasPrompts && h("div#prompt", current && [h("span", `Prompt ${prompts.indexOf(current) + 1} of ${prompts.length}`), h("b", current.text)]),
     answer.error && waiting(answer),
     h("div#graph", { ref: view, role: "listbox", tabindex: 0, "aria-label": "Steps", "aria-busy": !page, "aria-activedescendant": marked ? `step-${marked.id}` : undefined, onscroll },
       page && h("div#rows", { style: { height: `${(page.total + 1) * ROW}px`, paddingTop: `${page.start * ROW}px` } }, page.rows.map(rowOf))),

@@ -1,6 +1,6 @@
 // Two runs side by side.
 
-import { diffsOf } from "../diff.js";
+import { diffsOf, isWide } from "../diff.js";
 import { aside, briefOf, count, factsOf, h, statusOf } from "../dom.js";
 import { waiting } from "../server.js";
 import { set, state } from "../state.js";
@@ -27,6 +27,6 @@ export function Compare({ run }) {
       h("div.steps", { tabindex: 0 }, side.more > 0 && aside(`After ${count(side.more, "more step")}:`),
         side.steps.map((one) => h("div.row", { key: one.id }, briefOf(one))), !side.steps.length && aside("No steps of its own."))))),
     h("h3", found.changes.length ? "How their files differ" : "Their files are the same"),
-    diffsOf(found, { split: true }),
+    diffsOf(found, { split: isWide() }),
   ];
 }

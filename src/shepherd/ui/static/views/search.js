@@ -16,11 +16,11 @@ export function Search({ run }) {
   }, [text]);
   useEffect(() => setText(state.query), [state.moves]);
 
-  // Paths take longer, as each step's tree has to be compared with the last. So they come second.
-  const inText = useAnswer("search", Boolean(wanted) && { run: run.id, text: wanted, paths: false }, run.head), answered = inText.asked?.text === wanted;
-  const inPaths = useAnswer("search", answered && { run: run.id, text: wanted, paths: true }, inText.key), complete = inPaths.asked?.text === wanted;
+  // Comparing the files of every step takes long, and seldom finds more. So it comes second.
+  const quick = useAnswer("search", Boolean(wanted) && { run: run.id, text: wanted, thorough: false }, run.head), answered = quick.asked?.text === wanted;
+  const thorough = useAnswer("search", answered && { run: run.id, text: wanted, thorough: true }, quick.key), complete = thorough.asked?.text === wanted;
   if (complete || !wanted) settle();
-  const answer = complete ? inPaths : inText, found = wanted && answered && answer.data;
+  const answer = complete ? thorough : quick, found = wanted && answered && answer.data;
 
   const onsubmit = (event) => {
     event.preventDefault();
@@ -35,7 +35,7 @@ export function Search({ run }) {
     wanted && (!found ? waiting(answered ? answer : {}) : [
       h("h2#found", { "aria-busy": !complete }, found.more ? `The latest ${count(found.hits.length, "step")} that match` : `${count(found.hits.length, "step")} found`),
       found.hits.length > 0 && h("div.hits", found.hits.map(hit)),
-      !complete && aside("Still looking through the paths…"),
+      !complete && aside("Still looking for files that came and went…"),
     ]),
   ];
 }
