@@ -107,9 +107,8 @@ def main(steps: int = 10_000) -> None:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         rounds = [{name: painting(browser, roots[one.steps], one) for name, one in cases.items()} for _ in range(SAMPLES)]
     found: dict[str, Figure] = {name: figure(one[name] for one in rounds) for name in cases}
-    targets = dict.fromkeys(
-        [name for name in cases if name.startswith(("search", "600"))], TARGET_RATIO * found["short run"]["median"]
-    ) | {"long run": TARGET_MS}
+    limit = TARGET_RATIO * found["short run"]["median"]
+    targets = {"long run": TARGET_MS} | {name: limit for name in cases if name.startswith(("search", "600"))}
     for name, one in found.items():
         print(f"{name:<20}{one['median']:6.0f} ms{one['median'] / found['short run']['median']:6.2f} x")
     results = Path(__file__).parent / "results"

@@ -1,4 +1,3 @@
-import os
 import re
 import shutil
 import threading
@@ -10,7 +9,7 @@ from support import need
 from shepherd.ui.api import Api
 from shepherd.ui.server import Server
 
-PATIENCE = int(os.environ.get("PATIENCE", 40_000))
+PATIENCE = 40_000
 
 
 @pytest.fixture
