@@ -23,7 +23,7 @@ export const state = {
   },
 };
 
-let draw, toastTimer, known, asked = 0, answered = 0;
+let draw, written, toastTimer, known, asked = 0, answered = 0;
 
 export function onChange(listener) {
   draw = listener;
@@ -31,7 +31,8 @@ export function onChange(listener) {
 
 export function set(changes = {}) {
   Object.assign(state, changes);
-  if (state.runId && address() !== location.hash) history.replaceState(null, "", address());
+  // Only when the place has changed. The browser may already hold a new address, of which it has yet to tell.
+  if (state.runId && address() !== written) history.replaceState(null, "", (written = address()));
   draw();
 }
 
@@ -45,6 +46,7 @@ export function readAddress() {
   const [, where, query] = location.hash.match(/^#?([^?]*)\??(.*)/s), given = new URLSearchParams(query);
   const [runId, commit = ""] = where.split("/").map((part) => new URLSearchParams(`_=${part.replaceAll("+", "%2B")}`).get("_"));
   const place = Object.fromEntries(Object.entries(PLACE).map(([name, usual]) => [name, given.get(name) ?? usual]));
+  written = null;
   set({ ...place, runId: runId || (state.runs?.at(-1)?.id ?? ""), commit, moves: state.moves + 1 });
 }
 
