@@ -3,12 +3,13 @@
 import io
 import json
 import tarfile
+from types import SimpleNamespace
 
 import providers
 import pytest
 from wrapping import Shepherd
 
-from shepherd.integrations.wrap import agents, asking, home
+from shepherd.integrations.wrap import agents, asking, direct, home
 from shepherd.trace.effects import ModelCall
 from shepherd.trace.messages import Message
 
@@ -40,6 +41,30 @@ def test_settings_come_without_their_secrets(tmp_path, monkeypatch):
         claude, codex = (tar.extractfile(member).read() for member in tar)
     assert json.loads(claude) == {"env": {"GITHUB_TOKEN": "", "MAX_THINKING_TOKENS": "9"}, "model": "opus"}
     assert codex == b'url = "https://host/"\nbearer_token = ""\n'
+
+
+def test_settings_with_a_quote_beside_a_secret_stay_valid(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    given = {"command": 'TOKEN="hunter2" notify', "env": {"A_PASSWORD": 'hun"ter2', "B_PASSWORD": "hun'ter2"}}
+    (tmp_path / "settings.json").write_text(json.dumps(given))
+    with tarfile.open(fileobj=io.BytesIO(home.pack([], "dummy", ["settings.json"])[0])) as tar:
+        found = json.load(tar.extractfile("settings.json"))
+    assert found == {"command": 'TOKEN="" notify', "env": {"A_PASSWORD": "", "B_PASSWORD": ""}}
+
+
+@pytest.mark.parametrize(("token", "kept"), [("new", "new"), ("", "old")])
+def test_only_a_sign_in_with_its_tokens_replaces_the_users(tmp_path, monkeypatch, token, kept):
+    def sign_in(token):
+        return json.dumps({"claudeAiOauth": {"accessToken": token, "refreshToken": token, "scopes": ["all"]}}).encode()
+
+    account = agents.account(["claude"])
+    monkeypatch.setenv(account.moved_by, str(tmp_path))
+    (tmp_path / account.file).write_bytes(sign_in("old"))
+    sandbox = SimpleNamespace(execute=lambda *_: SimpleNamespace(exit_code=0, stdout_bytes=sign_in(token)))
+    recorder = SimpleNamespace(sandbox=sandbox, batch=None, start=SimpleNamespace(policy=None))
+    (lent := direct.SignIn(account)).lend(recorder, "/exchange")
+    lent.exchange(recorder)
+    assert (tmp_path / account.file).read_bytes() == sign_in(kept)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_the_client_forks_and_reverts(ws, root):
     stranger = ws.open(name="stranger")
 
     async def conversation(call, tools):
-        assert tools == {"shell", "read", "write", "edit", "log", "diff", "fork", "revert", "switch"}
+        assert tools == set("shell read write edit log diff fork revert switch blame bisect sync".split())
         assert ws.runs() == [stranger]
         await call("write", path="a", content="one\n")
         await call("shell", command="sed -i s/1/2/ src/app.py; rm README; export SEEN=yes")
@@ -74,3 +74,21 @@ def test_apply_is_there_only_by_a_flag(ws, root):
 
     drive(ws, conversation, "--run", "mine", "--allow-apply")
     assert (root / "a").read_text() == "one\n"
+
+
+def test_blame_bisect_sync_undo_and_redo(ws, root):
+    async def conversation(call, tools):
+        await call("write", path="a", content="one\n")
+        await call("shell", command="echo broken >>a")
+        assert await call("blame", path="a") == "1 one\n2 broken"
+        assert "fails after: 2 " in await call("bisect", command="! grep -q broken a")
+        await call("apply")
+        (root / "README").write_text("mine\n")
+        assert await call("undo") == "Now at step 1." and (root / "a").read_text() == "one\n"
+        await call("redo")
+        assert (root / "a").read_text() == "one\nbroken\n"
+        assert "nothing to redo" in await call("redo", fails=True)
+        assert "README" in await call("sync") and await call("read", path="README") == "mine\n"
+        assert await call("sync") == "The user has changed nothing."
+
+    drive(ws, conversation, "--allow-apply")

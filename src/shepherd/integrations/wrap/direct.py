@@ -126,7 +126,9 @@ class SignIn:
 
 
 def _fields(data: bytes) -> set[str]:
-    """Those of a JSON object that have a value."""
+    """Those of a JSON object that have a value, and the tokens directly inside them."""
     with suppress(ValueError, RecursionError, AttributeError):
-        return {name for name, value in json.loads(data).items() if value}
+        top = {name: value for name, value in json.loads(data).items() if value}
+        inner = (pair for value in top.values() if isinstance(value, dict) for pair in value.items())
+        return {*top, *(name for name, value in inner if value and name.lower().endswith("token"))}
     return set()

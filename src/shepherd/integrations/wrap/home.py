@@ -16,8 +16,9 @@ MAX_SIZE = 64 << 20
 _SIGN_INS = ("auth.json", ".credentials.json", "credentials.json", "oauth_creds.json")
 _ASSIGNMENT = re.compile(rb"""(?i)(api[_-]?key["']?[ \t]*[=:][ \t]*["']?)(?=[\w.+/=-]*\d)[\w.+/=-]{16,}""")
 _SECRET = re.compile(
-    rb"""(?i)((?:(?:token|secret|password|passwd|authorization|[_-]key|apikey|[_-]pat)["']?[ \t]*[=:][ \t]*["']?|://))"""
-    rb"""(?:(?<=["'])[^"'\n]+(?=["'])|(?<==)[^\s"'{\[]+|(?<=://)[^\s/"'@]+@)"""
+    rb"""(?i)((?:(?:token|secret|password|passwd|authorization|[_-]key|apikey|[_-]pat)["']?[ \t]*[=:][ \t]*(?:\\"|["'])?|://))"""
+    rb"""(?:(?<=\\")[^"\\\n]+|(?<=[^\\]")(?:\\.|[^"\\\n])+(?=")|(?<=')[^"'\n]+(?=')"""  # Quoted, perhaps inside a string.
+    rb"""|(?<==)[^\s"'{\[\\]+|(?<=://)[^\s/"'@]+@)"""
 )
 _SIGN_IN_SETTINGS = ("apiKeyHelper", "forceLoginMethod", "forceLoginOrgUUID")
 _PROVIDER = re.compile(r"ANTHROPIC_(API_KEY|AUTH_TOKEN|BASE_URL|CUSTOM_HEADERS)|CLAUDE_CODE_(USE_|OAUTH_TOKEN)")
