@@ -27,7 +27,7 @@ MEMBERS = {
     "Outcome": "changes commit",
     "Reply": "message",
     "Run": """apply bisect blame prompts redo sync undo
-        changes close conflicts diff discard dropped enforced error events fork forward head logs merge name
+        changes close conflicts diff discard dropped enforced error events fork forks forward head logs merge name
         pause processes read replay restored result resume revert say sh status stop trace unapply usage wait write""",
     "ShellResult": "stderr_bytes stdout_bytes",
     "Task": "instruction model options settings subtasks",

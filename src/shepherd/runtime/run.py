@@ -40,6 +40,7 @@ from shepherd.trace.effects import Effect, Merge, Shell, WriteFile
 from shepherd.trace.outcomes import Failed, ShellResult
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+MAX_FORKS = 10_000  # In one call, which keeps every other writer of the store waiting.
 _SAY = Tool("Add a note to a run's conversation. A run that is not running reads it once you resume it.", {"text": str})
 _FORK = Tool("Make a new, paused run that shares the steps up to `step`, or all of them.", {"step": int | None})
 _REVERT = Tool("Take a run's files and conversation back to just after `step`. It is then paused.", {"step": int})
@@ -500,6 +501,15 @@ class Run(RunRef):
     @verb("steer", results.NEW_RUN, tool=_FORK)
     def _fork(self, at: int | Commit | str | None = None, name: str | None = None) -> Run:
         return self._branch(self._record, at, name)
+
+    @verb("steer", results.NEW_RUNS)
+    def forks(self, count: int, at: int | Commit | str | None = None) -> list[Run]:
+        """`count` forks of one step, made together: all of them, or none."""
+        if type(count) is not int or not 0 <= count <= MAX_FORKS:
+            raise ShepherdError(f"{count!r:.60} is not a number of forks.", f"Give a whole number, up to {MAX_FORKS:,}.")
+        source = self._record
+        made = creating.branches(self._dispatcher.session, source, self._target(at, source), [None] * count, "fork")
+        return [Run(self._dispatcher, run) for run in made]
 
     def _branch(
         self, source: RunRecord, at: int | Commit | str | None, name: str | None, change: InfoChange | None = None

@@ -50,11 +50,13 @@ class Steering:
 
     def do(self, verb: Verb, run: Run, /, *args: Any, **kwargs: Any) -> Any:
         """The runs that a task makes get its handlers and its mark. Those that it only steers keep their own."""
-        makes_one, theirs = verb.result is results.NEW_RUN, run._record.info.handlers
-        with using([one for one in self._recorder.handlers if makes_one or one.name in theirs]):
+        makes_runs, theirs = verb.result in (results.NEW_RUN, results.NEW_RUNS), run._record.info.handlers
+        with using([one for one in self._recorder.handlers if makes_runs or one.name in theirs]):
             value = verb.method(run, *args, **kwargs)
-        if makes_one:
-            self._history.store.update_info(value.id, lambda info: info._replace(maker=self.frame.mark))
+        if makes_runs:
+            with self._history.store.db.transaction():
+                for made in value if isinstance(value, list) else [value]:
+                    self._history.store.update_info(made.id, lambda info: info._replace(maker=self.frame.mark))
         return value
 
     def until(self, run: Run, moved: Callable[[], bool], timeout: float | None) -> Callable[[], bool]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,7 +62,19 @@ def branch(
     session: Session, source: RunRecord, commit: Commit, name: str | None, how: How, change: InfoChange | None = None
 ) -> str:
     """A new run whose head is `commit`. It is one row in the index, and nothing more until it takes a step."""
-    history, run, old = session.history, new_run_id(), source.info
+    return branches(session, source, commit, [name], how, change)[0]
+
+
+def branches(
+    session: Session,
+    source: RunRecord,
+    commit: Commit,
+    names: Sequence[str | None],
+    how: How,
+    change: InfoChange | None = None,
+) -> list[str]:
+    """A branch for each of `names`, in one transaction: all of them, or none."""
+    history, runs, old = session.history, [new_run_id() for _ in names], source.info
     start, binding = history.start(source), session.binding(source.id)
     handlers = with_installed(binding.handlers)
     info = RunInfo(
@@ -75,7 +88,11 @@ def branch(
         enforced=session.backend.enforcement(history.start(source._replace(info=info)), old.enforced.get("user", "root")),
     )
     stem = f"{source.name.partition('-fork')[0]}-{how}"
-    history.store.add_run(run, name, stem, commit.id, "paused" if start.task else "open", info)
-    session.bindings[run] = replace(binding, handlers=handlers, error=None)
-    history.remember(run, history.trace(source).to(commit))
-    return run
+    with history.store.db.transaction():
+        for run, name in zip(runs, names, strict=True):
+            history.store.add_run(run, name, stem, commit.id, "paused" if start.task else "open", info)
+    trace = history.trace(source).to(commit)
+    for run in runs:
+        session.bindings[run] = replace(binding, handlers=handlers, error=None)
+        history.remember(run, trace)
+    return runs

@@ -119,6 +119,10 @@ def _decode_new_run(data: dict[str, str], source: Any, arguments: dict[str, Any]
 PLAIN = _result(lambda value: value, lambda data: data)
 SAME_RUN = Result(lambda run: None, lambda data, run, arguments: run)
 NEW_RUN = Result(lambda run: {"id": run.id, "name": run.name}, _decode_new_run)
+NEW_RUNS = Result(
+    lambda runs: list(map(NEW_RUN.encode, runs)),
+    lambda rows, source, arguments: [_decode_new_run(row, source, arguments) for row in rows],
+)
 BYTES = _result(pack, unpack)
 SHELL = _result(_encode_shell, _decode_shell)
 USAGE = _result(vars, lambda data: Usage(**data))
