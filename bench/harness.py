@@ -8,6 +8,10 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import shepherd as sp
 
 Figure = dict[str, float]
 
@@ -51,3 +55,25 @@ def make_tree(root: Path, files: int) -> Path:
 def edit(rng: random.Random, files: int) -> str:
     """The command of one step: it appends to a file that is chosen at random."""
     return f"echo {rng.random()} >>{file_name(rng.randrange(files))}"
+
+
+def sh(run: sp.Run, line: str) -> str:
+    result = run.sh(line)
+    assert result.exit_code == 0, result.stderr + result.stdout
+    return result.stdout
+
+
+def grow(run: sp.Run, steps: int, files: int) -> None:
+    rng = random.Random(run.head.step)
+    for _ in range(steps - run.head.step):
+        sh(run, edit(rng, files))
+
+
+def fork_once(run: sp.Run, at: int, pause: float = 0.03) -> float:
+    """From the call until the child's first command has returned. A `pause` is the time between a user's forks."""
+    time.sleep(pause)
+    began = time.perf_counter()
+    sh(child := run.fork(at=at), "true")
+    elapsed = (time.perf_counter() - began) * 1000
+    child.discard()
+    return elapsed

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import random
-import resource
 import subprocess
 import sys
 import time
@@ -14,7 +13,8 @@ from functools import partial
 from pathlib import Path
 
 import server
-from harness import Figure, command, edit, figure, git, make_tree, took
+import storage
+from harness import Figure, command, edit, figure, fork_once, git, grow, make_tree, sh, took
 
 import shepherd as sp
 from shepherd.store import location
@@ -29,28 +29,6 @@ MEASURES: dict[str, Callable[[Path], Figures]] = {}
 def measure(function: Callable[[Path], Figures]) -> Callable[[Path], Figures]:
     MEASURES[function.__name__] = function
     return function
-
-
-def sh(run: sp.Run, line: str) -> str:
-    result = run.sh(line)
-    assert result.exit_code == 0, result.stderr + result.stdout
-    return result.stdout
-
-
-def grow(run: sp.Run, steps: int, files: int) -> None:
-    rng = random.Random(run.head.step)
-    for _ in range(steps - run.head.step):
-        sh(run, edit(rng, files))
-
-
-def fork_once(run: sp.Run, at: int, pause: float = 0.03) -> float:
-    """From the call until the child's first command has returned. A `pause` is the time between a user's forks."""
-    time.sleep(pause)
-    began = time.perf_counter()
-    sh(child := run.fork(at=at), "true")
-    elapsed = (time.perf_counter() - began) * 1000
-    child.discard()
-    return elapsed
 
 
 def forks_of(run: sp.Run, count: int = 100) -> Figure:
@@ -131,28 +109,6 @@ def scale(scratch: Path) -> Figures:
             ):
                 samples.setdefault(name, []).extend(took(work) for _ in range(10))
             child.discard()
-    return {name: figure(values) for name, values in samples.items()}
-
-
-@measure
-def snapshots(scratch: Path) -> Figures:
-    root = make_tree(scratch / "tree", 100_000)
-    samples: dict[str, list[float]] = {"cp -a, 100,000": [], "first snapshot": [], "first snapshot and command": []}
-    for number in range(3):
-        os.sync()
-        samples["cp -a, 100,000"].append(took(partial(command, "cp", "-a", root, scratch / f"copy{number}")))
-        os.sync()
-        with sp.workspace(root, store=scratch / f"store{number}", backend="overlay") as ws:
-            samples["first snapshot"].append(first := took(ws.open))
-            samples["first snapshot and command"].append(first + took(lambda: sh(ws.runs()[0], "true")))
-    git(copy := scratch / "copy0", "init", "-q")
-    git(copy, "add", ".")
-    git(copy, "commit", "-qm", "tree")
-    os.sync()
-    git(copy, "status")
-    with sp.workspace(root, store=scratch / "store0", backend="overlay") as ws:
-        pairs = [(took(ws.open), took(partial(git, copy, "status"))) for _ in range(7)]
-    samples["unchanged snapshot"], samples["git status"] = map(list, zip(*pairs, strict=True))
     return {name: figure(values) for name, values in samples.items()}
 
 
@@ -244,11 +200,8 @@ def command_line(scratch: Path) -> Figures:
     return {name: figure(samples) for name, samples in zip(lines, zip(*rounds, strict=True), strict=True)}
 
 
-@measure
-def memory(scratch: Path) -> Figures:
-    with sp.workspace(make_tree(scratch / "tree", 50), backend="overlay") as ws:
-        assert ws.open().sh("head -c 2G /dev/urandom >large").changes
-    return {"driver's peak, MB": figure([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024])}
+for function in (storage.snapshots, storage.large_files, storage.memory):
+    measure(function)
 
 
 if __name__ == "__main__":
