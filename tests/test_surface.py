@@ -27,12 +27,12 @@ MEMBERS = {
     "Outcome": "changes commit",
     "Reply": "message",
     "Run": """apply bisect blame prompts redo sync undo
-        changes close conflicts diff discard dropped enforced error events fork forks forward head logs merge name
-        pause processes read replay restored result resume revert say sh status stop trace unapply usage wait write""",
+        changes close conflicts diff discard dropped enforced error events export fork forks forward head logs merge name
+        pause processes read replay restored result resume revert say sh status stop tags trace unapply usage wait write""",
     "ShellResult": "stderr_bytes stdout_bytes",
     "Task": "instruction model options settings subtasks",
     "Usage": "reuse",
-    "Workspace": "backend close commit get network open prepare repo root run runs start system",
+    "Workspace": "backend close commit get load network open prepare repo root run runs start system",
 }
 
 

@@ -208,3 +208,12 @@ def test_completion_in_a_real_shell(work, tmp_path, shell):
     env["PATH"] = f"{tmp_path}:{env['PATH']}"
     done = subprocess.run([need(shutil.which(shell), shell), "-c", script], env=env, capture_output=True, text=True)
     assert done.stdout == "work\n", done.stderr
+
+
+def test_ls_chooses_by_tags_and_status(cli):
+    cli("open", "--name", "one", "--tag", "sweep=a", "--tag", "note=x=y")
+    cli("open", "--name", "two", "--tag", "sweep=b")
+    assert [run["tags"] for run in cli.json("ls", "--tag", "sweep=a")] == [{"sweep": "a", "note": "x=y"}]
+    assert "sweep=b" in cli("ls", "--status", "open").out and cli.json("ls", "--status", "failed") == []
+    assert "No run matches" in cli("ls", "--tag", "sweep=b", "--tag", "note=x=y").err
+    assert "sweep=VALUE" in cli("ls", "--tag", "sweep", code=2).err

@@ -74,6 +74,16 @@ def live_option(parser: ArgumentParser) -> None:
     parser.add_argument("--live", action="store_true", help="sync before each prompt, and apply after each step")
 
 
+def tag_option(parser: ArgumentParser, help: str = "a label, which its forks keep, for `ls --tag`") -> None:
+    parser.add_argument("--tag", action="append", default=[], metavar="K=V", help=help)
+
+
+def pairs(flag: str, words: list[str]) -> dict[str, str]:
+    if wrong := [word for word in words if "=" not in word]:
+        raise UsageError(f"{flag} {wrong[0]} has no value.", f"Write {flag} {wrong[0]}=VALUE.")
+    return dict(word.split("=", 1) for word in words)
+
+
 def find_root() -> str:
     """The nearest directory with a store, or else this one."""
     try:

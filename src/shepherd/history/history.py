@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,7 @@ from shepherd.history.trace import Trace
 from shepherd.models import usage
 from shepherd.store import location
 from shepherd.store.directory import Followed
-from shepherd.store.runs import APPLYING, RunRecord, Status, TaskSpec
+from shepherd.store.runs import APPLYING, TRANSITIONS, RunRecord, Status, TaskSpec
 from shepherd.store.store import Store
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import Start
@@ -80,6 +81,16 @@ class History:
 
     def records(self) -> list[RunRecord]:
         return self.store.runs() if self.exists else []
+
+    def matching(self, tags: Mapping[str, object], status: str | Collection[str] | None) -> list[RunRecord]:
+        statuses = [status] if isinstance(status, str) or not isinstance(status, Collection) else list(status)
+        if status is not None and (wrong := [one for one in statuses if one not in list(TRANSITIONS)]):
+            raise ShepherdError(f"{wrong[0]!r:.60} is not a status.", f"Choose from: {', '.join(TRANSITIONS)}.")
+        found = [record for record in self.records() if record.info.has_tags(tags)]
+        return found if status is None else [record for record in found if self._status(record) in statuses]
+
+    def _status(self, record: RunRecord) -> Status:
+        return self.status(record.id) if record.status == "running" else record.status
 
     def record(self, id_or_name: str) -> RunRecord:
         record = self.store.run(id_or_name) if self.exists and isinstance(id_or_name, str) else None

@@ -8,7 +8,7 @@ from shepherd.errors import Damaged
 from shepherd.history import diffs, prompts
 from shepherd.history.history import History
 from shepherd.models import usage
-from shepherd.store.runs import APPLIED, RunRecord
+from shepherd.store.runs import APPLIED, RunRecord, tag_text
 from shepherd.store.store import Store
 from shepherd.store.worktree import git_state
 from shepherd.trace import summary
@@ -141,6 +141,7 @@ def describe(history: History, record: RunRecord) -> dict[str, Any]:
         "created": info.created,
         "task": task["name"] if task else None,
         "model": info.model,
+        "tags": dict(info.tags),
         "from": source,
         "restored": info.restored.to_json() or None,
         "enforced": dict(info.enforced),
@@ -175,6 +176,10 @@ def origin(described: dict[str, Any]) -> str:
     return f"replay of {name}" if source["how"] == "replay" else f"{source['how']} of {name}@{source['step']}"
 
 
+def tags(described: dict[str, Any]) -> str:
+    return " ".join(f"{key}={tag_text(value)}" for key, value in described["tags"].items())
+
+
 def facts(history: History, record: RunRecord) -> list[tuple[str, str]]:
     """What there is to say of a run, as named lines. It reads every step."""
     about, used = describe(history, record), history.usage(record)
@@ -185,6 +190,7 @@ def facts(history: History, record: RunRecord) -> list[tuple[str, str]]:
     enforced = about["enforced"]
     found = [
         ("from", origin(about)),
+        ("tags", tags(about)),
         ("live", record.info.live and "each step is applied to your directory"),
         ("held back", ", ".join(record.info.held)),
         ("restored", restored(record)),

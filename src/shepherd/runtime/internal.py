@@ -10,6 +10,7 @@ from shepherd.runtime.control.dispatcher import Dispatcher
 from shepherd.runtime.engine.binding import Binding
 from shepherd.runtime.run import Run
 from shepherd.runtime.tasks.handles import Handle
+from shepherd.runtime.tasks.run_options import image_source
 from shepherd.runtime.workspace import Workspace
 from shepherd.store.runs import RunRecord
 from shepherd.store.worktree.applying import Applied
@@ -84,6 +85,6 @@ def set_direct(run: Run, direct: bool) -> None:
     run._history.store.update_info(run.id, lambda info: info._replace(direct=direct))
 
 
-def with_image(ws: Workspace, image: Path) -> Workspace:
+def with_image(ws: Workspace, image: str | Path) -> Workspace:
     """The same workspace, whose new runs have this image."""
-    return Workspace(ws._dispatcher, image)
+    return Workspace(ws._dispatcher, image_source(image))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, cast
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 from shepherd.errors import Conflict, Damaged, Denied, Diverged, ShepherdError
 from shepherd.history import blame, contact, diffs, notebook, prompts, reports
@@ -38,6 +39,9 @@ from shepherd.trace.changes import Change
 from shepherd.trace.commit import Commit, state
 from shepherd.trace.effects import Effect, Merge, Shell, WriteFile
 from shepherd.trace.outcomes import Failed, ShellResult
+
+if TYPE_CHECKING:
+    from shepherd.store.bundles.bundle import Sent
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 MAX_FORKS = 10_000  # In one call, which keeps every other writer of the store waiting.
@@ -166,6 +170,12 @@ class Run(RunRef):
         return dict(self._record.info.enforced)
 
     @property
+    @verb("watch")
+    def tags(self) -> dict[str, Any]:
+        """Its task's labels, and those of the run that it came from."""
+        return dict(self._record.info.tags)
+
+    @property
     @verb("watch", results.COMMITS)
     def dropped(self) -> list[Commit]:
         """The steps by hand that an edited replay left out, because they came after it went live."""
@@ -176,6 +186,17 @@ class Run(RunRef):
         if ambient.link:
             return cast(Events, results.EventsInBody(self, since))
         return Events(self._history, self.id, since, self._dispatcher.is_driven, self._dispatcher.recent_commits)
+
+    def export(self, path: str | os.PathLike[str], *, since: Sequence[str | Commit] = ()) -> Sent:
+        """Write the run to one file, for `ws.load`. What the refs in `since` reach is left out: the reader has it."""
+        from shepherd.store.bundles import bundle
+
+        self._require_user("export")
+        if not isinstance(path, str | os.PathLike) or "\0" in str(path) or not Path(path).name:
+            raise ShepherdError(f"{path!r:.60} is not the path of a file.", "Say where to write the bundle.")
+        refs = since if isinstance(since, list | tuple) else [since]
+        have = [self._history.commit(ref.id if isinstance(ref, Commit) else ref).id for ref in refs]
+        return bundle.export(self._history.store, [self._record], Path(path), have)
 
     # Steps by hand
 

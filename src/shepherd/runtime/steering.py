@@ -18,6 +18,7 @@ from shepherd.runtime.run import Run
 from shepherd.runtime.tasks import references
 from shepherd.runtime.tasks.handlers import using
 from shepherd.runtime.tasks.handles import policy_of
+from shepherd.runtime.tasks.run_options import require_image
 from shepherd.runtime.tasks.task import Task, describe
 from shepherd.runtime.verbs import results
 from shepherd.runtime.verbs.declaration import VERBS, Verb
@@ -162,11 +163,14 @@ class Steering:
             task = task.options(subtasks=subtasks)
         binding = Binding(task, arguments, task.model or frame.model, tuple(recorder.handlers))
         binding.require_model()
-        depth = self._history.record(recorder.run).info.depth + 1
-        if depth > MAX_DEPTH:
+        require_image(recorder.start, task.name, task._options.get("image"))
+        ours = self._history.record(recorder.run).info
+        if ours.depth >= MAX_DEPTH:
             raise ShepherdError(f"Runs start one another more than {MAX_DEPTH} deep.", "Use a loop instead.")
         start = replace(recorder.start, policy=policy_of(arguments.values()) & frame.policy, task=describe(task, arguments))
-        info = RunInfo("", enforced=session.backend.enforcement(start), maker=frame.mark, depth=depth)
+        info = RunInfo(
+            "", enforced=session.backend.enforcement(start), maker=frame.mark, depth=ours.depth + 1, tags=ours.tags
+        )
         with recorder.turn:
             frame.check()
             recorder.come_back()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, Self
 
@@ -23,6 +24,7 @@ from shepherd.runtime.steering import Steering
 from shepherd.runtime.tasks import ambient, handlers, handles
 from shepherd.runtime.tasks import task as tasks
 from shepherd.runtime.tasks.handles import GitRepo, Handle, Network, System
+from shepherd.runtime.tasks.run_options import Tag, checked_tags, image_source
 from shepherd.runtime.tasks.task import Task
 from shepherd.sandbox.rootfs import unpack
 from shepherd.trace.commit import Commit
@@ -53,8 +55,10 @@ def workspace(
         raise ShepherdError(f"There is no backend {backend!r}.", f"Choose one of: {', '.join(BACKENDS)}.")
     if model is not None:
         models.name_of(model)
-    located = unpack.locate(image) if image else None
-    return Workspace(connect(open_history(root, store), model, backend, unenforced), located)
+    source = image_source(image) if image else None
+    if source:
+        unpack.locate(source)  # A wrong name is refused before there is a store.
+    return Workspace(connect(open_history(root, store), model, backend, unenforced), source)
 
 
 def connect(history: History, model: Model | str | None, backend: str, unenforced: bool) -> Dispatcher:
@@ -82,7 +86,7 @@ def start(task: Task[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Run:
 class Workspace:
     """As a context manager, it is also where a plain call of a task runs. Leaving it stops its runs."""
 
-    def __init__(self, dispatcher: Dispatcher, image: Path | None) -> None:
+    def __init__(self, dispatcher: Dispatcher, image: str | None) -> None:
         self._dispatcher, self._image = dispatcher, image
         self._session, self._history = dispatcher.session, dispatcher.history
         self._outer: list[ambient.Workspace | None] = []
@@ -133,12 +137,14 @@ class Workspace:
 
     # Runs
 
-    def open(self, *granted: Handle, name: str | None = None) -> Run:
+    def open(self, *granted: Handle, name: str | None = None, tags: Mapping[str, Tag] | None = None) -> Run:
         """A run with no task, which the caller drives. Unless a directory is granted, the whole root is."""
         if wrong := [one for one in granted if not isinstance(one, Handle)]:
             raise ShepherdError(f"{wrong[0]!r} is not a handle.", "Pass ws.repo(...); name the run with name=...")
         granted += () if any(isinstance(one, GitRepo) for one in granted) else (self.repo(),)
-        return self._create(name, granted, Binding(handlers=handlers.current()))
+        return self._create(
+            name, granted, Binding(handlers=handlers.current()), tags=checked_tags({} if tags is None else tags)
+        )
 
     def start(self, task: Task[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Run:
         """Start a task, and give its run while it is still going."""
@@ -159,21 +165,40 @@ class Workspace:
         """Run a task to its end. A failure is the run's status, not an exception."""
         return self.start(task, *args, **kwargs)._finish()
 
-    def _create(self, name: str | None, values: tuple[object, ...], binding: Binding, **fields: Any) -> Run:
+    def _create(
+        self, name: str | None, values: tuple[object, ...], binding: Binding, tags: Mapping[str, Tag] = {}, **fields: Any
+    ) -> Run:
         """The run is granted the handles among `values`. `fields` are more of its `Start`."""
         if any(isinstance(value, GitRepo) and value._root != str(self.root) for value in values):
             raise ShepherdError("A handle belongs to another workspace.", "Make it with this one's repo().")
         start = Start(str(self.root), handles.policy_of(values), **fields)
-        return Run(self._dispatcher, creating.from_directory(self._session, name, start, binding, self._image))
+        own = binding.task._options.get("image") if binding.task else None
+        image = os.fspath(own) if own else self._image
+        return Run(self._dispatcher, creating.from_directory(self._session, name, start, binding, image, tags))
+
+    def load(self, path: _Path, *, name: str | None = None, trust: bool = False, max_size: int = 16 << 30) -> Run:
+        """Add the run in a bundle to this workspace, once all of it is checked. It may unpack to `max_size` bytes.
+
+        It can be read at once. Continuing with its network grant, its processes or its agent takes `trust`.
+        """
+        from shepherd.store.bundles import bundle
+
+        if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+            raise ShepherdError(f"{path!r:.60} is not a path.", "Give a file that run.export() wrote.")
+        if not (isinstance(max_size, int | float) and max_size > 0):
+            raise ShepherdError(f"{max_size!r:.60} is not a size.", "Give a number of bytes above 0.")
+        [record, *_] = bundle.load(self._history.store, Path(path), name=name, trust=trust, limit=max_size)
+        return Run(self._dispatcher, record.id)
 
     # The record
 
     def get(self, id_or_name: str) -> Run:
         return Run(self._dispatcher, self._history.record(id_or_name).id)
 
-    def runs(self) -> list[Run]:
-        """Every stored run, oldest first."""
-        return [Run(self._dispatcher, record.id) for record in self._history.records()]
+    def runs(self, tags: Mapping[str, Tag] | None = None, status: str | Collection[str] | None = None) -> list[Run]:
+        """The stored runs, oldest first: those that have all of `tags`, and that `status` or one of several."""
+        found = self._history.matching(checked_tags({} if tags is None else tags), status)
+        return [Run(self._dispatcher, record.id) for record in found]
 
     def commit(self, ref: str | Commit) -> Commit:
         """A run's head, `RUN@8`, or the commit whose id starts with `ref`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -98,10 +99,14 @@ class RunInfo(NamedTuple):
     granted: Mapping[str, Any] = {}
     agent: tuple[str, ...] = ()
     direct: bool = False
+    tags: Mapping[str, str | int | float | bool] = {}
     unknown: Mapping[str, Any] = {}  # Keys that a later release wrote, which are kept.
 
     def without_end(self) -> RunInfo:
         return self._replace(result=None, error=None)
+
+    def has_tags(self, wanted: Mapping[str, object]) -> bool:
+        return all(key in self.tags and _is_same_tag(self.tags[key], value) for key, value in wanted.items())
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> RunInfo:
@@ -149,6 +154,20 @@ class RunRecord(NamedTuple):
     head: str
     status: Status
     info: RunInfo
+
+
+def tag_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _is_same_tag(own: object, wanted: object) -> bool:
+    """By their text, since a command line has no other type. A number may be spelled in any way."""
+    if tag_text(own) == tag_text(wanted):
+        return True
+    try:
+        return type(own) in (int, float) and own == float(tag_text(wanted))
+    except ValueError:
+        return False
 
 
 def new_run_id() -> str:

@@ -233,3 +233,34 @@ def test_a_root_directory(root, tmp_path):
     with sp.workspace(root, image=tmp_path / "system") as ws:
         assert ws.open(ws.system()).sh("rm /bin/ls; pwd; cat README").stdout == f"{root}\nhello\n"
     assert (tmp_path / "system/bin/ls").exists()
+
+
+@task
+def whose(repo: GitRepo) -> str:
+    return repo.sh("cat /etc/name").stdout
+
+
+@task
+def caller(repo: GitRepo, image: str, apart: bool = False) -> str:
+    other = whose.options(image=image)
+    return sp.start(other, repo).wait().result if apart else other(repo)
+
+
+@pytest.mark.namespaces
+def test_an_image_for_one_run(ws, image, monkeypatch):
+    monkeypatch.chdir(image.parent)
+    chosen = whose.options(image=image.name)
+    monkeypatch.chdir("/")
+    run = ws.run(chosen, ws.repo())
+    assert (run.result, whose(ws.repo())) == ("image\n", "")
+    for apart in (False, True):
+        assert caller.options(image=image)(ws.repo(), str(image), apart) == "image\n"
+        assert "has another system" in ws.run(caller, ws.repo(), str(image), apart).error.cause
+    image.unlink()
+    assert run.fork(at=0).resume().wait().result == run.replay().result == run.replay(task=whose).result == "image\n"
+    with pytest.raises(sp.ShepherdError, match="has another system"):
+        run.replay(task=whose.options(image="docker://127.0.0.1:1/other"))
+    with pytest.raises(sp.ShepherdError, match="There is no image"):
+        ws.run(chosen, ws.repo())
+    with pytest.raises(sp.ShepherdError, match="not an image"):
+        whose.options(image=3)

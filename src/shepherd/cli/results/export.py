@@ -2,11 +2,9 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from shepherd.cli import common, output
 from shepherd.history.trace import Trace
-from shepherd.store.bundles import bundle
 from shepherd.store.worktree import git_export
 from shepherd.trace import export, summary
 from shepherd.trace.commit import Commit
@@ -64,7 +62,9 @@ def run(args: Namespace) -> None:
             otlp.send(spans, args.endpoint)
             output.result(args, {"spans": len(spans)}, f"Sent {output.count(len(spans), 'span')}.")
     elif args.bundle is not None:
-        sent = bundle.export(history.store, [found], Path(args.bundle), have=[history.commit(ref).id for ref in args.since])
+        from shepherd.cli import running  # The other forms need no runtime.
+
+        sent = running.workspace(args).get(found.id).export(args.bundle, since=args.since)
         text = f"Wrote {found.name} to {output.clean(args.bundle)} ({output.size(sent.size)})."
         output.result(args, {"file": args.bundle, **sent._asdict()}, text)
     else:

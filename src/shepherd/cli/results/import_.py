@@ -1,10 +1,9 @@
 """`shepherd import FILE`: add the run in a bundle to this store."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from shepherd.cli import common, output
-from shepherd.store.bundles import bundle
+from shepherd.cli import common, output, running
+from shepherd.runtime import internal
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,12 +17,10 @@ def run(args: Namespace) -> None:
 
     if not 0 < args.max_size < float("inf"):
         raise common.UsageError(f"{args.max_size} is not a size.", "Give a number of GiB above 0.")
-    store = common.history(args).store
-    rows = bundle.load(store, Path(args.file), name=args.name, trust=args.trust, limit=int(args.max_size * 2**30))
-    runs = []
-    for row in rows:
-        asks = row.info.imported.asks if row.info.imported else []
-        runs.append({"id": row.id, "name": row.name, "head": row.head, "status": row.status, "needs_trust": asks})
-        if asks:
-            output.note(f"You can read {row.name} now. Continuing from it takes {' and '.join(asks)}: --trust allows that.")
-    output.result(args, runs, "\n".join(row.name for row in rows))
+    ws = running.workspace(args)
+    row = internal.record(ws.load(args.file, name=args.name, trust=args.trust, max_size=max(int(args.max_size * 2**30), 1)))
+    asks = row.info.imported.asks if row.info.imported else []
+    if asks:
+        output.note(f"You can read {row.name} now. Continuing from it takes {' and '.join(asks)}: --trust allows that.")
+    about = {"id": row.id, "name": row.name, "head": row.head, "status": row.status, "needs_trust": asks}
+    output.result(args, [about], row.name)

@@ -31,6 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--setting", action="append", default=[], metavar="K=V", help="for the model: temperature=0")
     parser.add_argument("--name", help="the run's name")
     parser.add_argument("--approve", action="store_true", help="show the diff of each write, and ask before it lands")
+    common.tag_option(parser)
     common.live_option(parser)
     budgets = parser.add_argument_group("budgets (by default: none)")
     budgets.add_argument("--max-steps", type=common.positive(int), metavar="N")
@@ -49,8 +50,11 @@ def run(args: Namespace) -> int:
     options = {
         key: value for key in ("name", "max_steps", "max_tokens", "timeout") if (value := vars(args)[key]) is not None
     }
+    options["tags"] = common.pairs("--tag", args.tag)
+    if args.image:  # It comes before the task's own.
+        options["image"] = args.image
     if args.setting:
-        settings = {key: _guess(text) for key, text in _pairs("--setting", args.setting).items()}
+        settings = {key: _guess(text) for key, text in common.pairs("--setting", args.setting).items()}
         options["settings"] = {**task.settings, **settings}
         Settings.of(options["settings"])
     if model := args.model or task.model or os.environ.get("SHEPHERD_MODEL"):
@@ -100,7 +104,7 @@ def _from_file(ws: Workspace, args: Namespace) -> _Call:
 
     if args.network or args.system or args.read_only:
         raise UsageError("A task's grants are in its signature.", "Narrow one with --arg, as in --arg repo=src.")
-    task, given = _load(args.what), _pairs("--arg", args.arg)
+    task, given = _load(args.what), common.pairs("--arg", args.arg)
     parameters = signature_of(task).parameters
     if unknown := given.keys() - parameters.keys():
         raise UsageError(f"{task.name} takes no `{min(unknown)}`.", f"It takes: {', '.join(parameters) or 'nothing'}.")
@@ -145,12 +149,6 @@ def _load(what: str) -> Task[..., Any]:
         return tasks[name or min(tasks)]
     hint = f"It has: {', '.join(f'{path}:{one}' for one in tasks)}." if tasks else "Mark a function with @task."
     raise UsageError(f"{path} has no task {name}." if name else f"{path} has {len(tasks)} tasks.", hint)
-
-
-def _pairs(flag: str, words: list[str]) -> dict[str, str]:
-    if wrong := [word for word in words if "=" not in word]:
-        raise UsageError(f"{flag} {wrong[0]} has no value.", f"Write {flag} {wrong[0]}=VALUE.")
-    return dict(word.split("=", 1) for word in words)
 
 
 def _guess(text: str) -> Any:

@@ -3,13 +3,14 @@
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 from shepherd.runtime.engine.binding import Binding
 from shepherd.runtime.engine.session import Session
 from shepherd.runtime.tasks.handlers import with_installed
+from shepherd.runtime.tasks.run_options import Tag
 from shepherd.sandbox.rootfs import unpack
 from shepherd.store import location, migrate
 from shepherd.store.objects import Batch
@@ -20,7 +21,14 @@ from shepherd.trace.effects import Start
 from shepherd.trace.outcomes import Returned
 
 
-def from_directory(session: Session, name: str | None, start: Start, binding: Binding, image: Path | None) -> str:
+def load_image(session: Session, batch: Batch, source: str) -> dict[str, Any]:
+    """`Start.image`, for a path or a name in a registry."""
+    return unpack.load(session.history.store, batch, unpack.locate(source), session.progress) | {"source": source}
+
+
+def from_directory(
+    session: Session, name: str | None, start: Start, binding: Binding, image: str | None, tags: Mapping[str, Tag]
+) -> str:
     """Snapshot the user's files as step 0 of a new run. Gives its id."""
     root, store = session.history.root, session.history.store
     if name is not None:
@@ -31,8 +39,8 @@ def from_directory(session: Session, name: str | None, start: Start, binding: Bi
         say = "`git clean -x` would delete the runs in %s. `shepherd migrate` moves them to a safe place."
         logging.getLogger("shepherd").warning(say, store.directory)
     with store.batch() as batch:
-        start = replace(start, image=unpack.load(store, batch, image, session.progress) if image else None)
-        info = RunInfo("", enforced=session.backend.enforcement(start))
+        start = replace(start, image=load_image(session, batch, image) if image else None)
+        info = RunInfo("", enforced=session.backend.enforcement(start), tags=tags)
         first = snapshot(store, batch, root, start.policy, session.progress, alone=bool(image))
         return from_tree(session, batch, name, replace(start, outside=first.outside), first.tree, binding, info)
 
@@ -80,7 +88,7 @@ def branches(
     info = RunInfo(
         old.start, task=old.task, model=old.model, models=old.models, handlers=old.handlers, imported=old.imported
     )
-    info = info._replace(granted=old.granted, agent=old.agent, direct=old.direct)
+    info = info._replace(granted=old.granted, agent=old.agent, direct=old.direct, tags=old.tags)
     info = change(info) if change else info
     info = info._replace(
         handlers=tuple(dict.fromkeys([*info.handlers, *(one.name for one in handlers if one.required)])),

@@ -29,6 +29,8 @@ class Binding:
         """`info` with what the store keeps of this binding."""
         name = models.name_of(self.model) if self.model else None
         required = tuple(handler.name for handler in self.handlers if handler.required)
+        if self.task and "tags" in self.task._options:
+            info = info._replace(tags={**info.tags, **self.task._options["tags"]})
         return info._replace(model=name, models=tuple(sorted({*info.models, *filter(None, [name])})), handlers=required)
 
 

@@ -22,6 +22,7 @@ from shepherd.runtime.step.notes import Notes
 from shepherd.runtime.step.recorder import Recorder
 from shepherd.runtime.tasks import references
 from shepherd.runtime.tasks.handles import policy_of
+from shepherd.runtime.tasks.run_options import require_image
 from shepherd.runtime.tasks.signature import Function
 from shepherd.runtime.tasks.task import Task, describe
 from shepherd.trace.commit import Commit, Origin, State, asked, state
@@ -258,6 +259,7 @@ class Execution:
                 return Failed.of(ShepherdError(f"Tasks nest more than {MAX_NESTING} deep.", "Use a loop instead."))
             try:
                 given = arguments_of(chosen)
+                require_image(self.recorder.start, task.name, task._options.get("image"))
             except ShepherdError as error:
                 return Failed.of(error)
             policy, model = policy_of(given.values()) & frame.policy, task._options.get("model") or frame.model

@@ -15,6 +15,7 @@ from shepherd.runtime.tasks import references
 from shepherd.runtime.tasks import task as tasks
 from shepherd.runtime.tasks.handlers import with_installed
 from shepherd.runtime.tasks.references import Named, RunRef
+from shepherd.runtime.tasks.run_options import require_image
 from shepherd.runtime.tasks.signature import Function
 from shepherd.runtime.tasks.task import Task
 from shepherd.sandbox import backends, janitor
@@ -77,6 +78,7 @@ class Session:
         known, info, spec = self.binding(record.id), record.info, self.history.require_task(record)
         if task is not None:
             tasks.require(task)
+            require_image(self.history.start(record), task.name, task._options.get("image"))
             model = model or task.model
         task, arguments = task or known.task or _task_by_name(record, spec), known.arguments
         if task and task is not known.task:

@@ -16,7 +16,7 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, ov
 from shepherd import models
 from shepherd.errors import ShepherdError
 from shepherd.models import Model
-from shepherd.runtime.tasks import ambient, references, values
+from shepherd.runtime.tasks import ambient, references, run_options, values
 from shepherd.runtime.tasks.calls import EffectFunction, in_thread
 from shepherd.runtime.tasks.signature import Function, Signature
 from shepherd.trace.objects import object_id
@@ -38,6 +38,8 @@ class Options(TypedDict, total=False):
     settings: Mapping[str, Any]
     tools: Sequence[Callable[..., Any]]
     subtasks: Mapping[str, Task[..., Any]]
+    image: str | os.PathLike[str] | None
+    tags: Mapping[str, run_options.Tag]
     max_steps: int | None
     max_tokens: int | None
     timeout: float | None
@@ -105,6 +107,10 @@ class Task(Function, references.TaskRef, Generic[P, R]):
         if (model := options.get("model")) is not None:
             models.name_of(model)
         _check_shape(options)
+        if (image := options.get("image")) is not None:
+            options["image"] = run_options.image_source(image)
+        if "tags" in options:
+            options["tags"] = {**self._options.get("tags", {}), **run_options.checked_tags(options["tags"])}
         variant = copy.copy(self)
         vars(variant).pop("_token", None)
         variant._options = self._options | options

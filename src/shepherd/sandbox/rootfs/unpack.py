@@ -3,7 +3,6 @@
 import json
 import lzma
 import os
-import re
 import shutil
 import tarfile
 import tempfile
@@ -30,14 +29,13 @@ _HOSTS = b"127.0.0.1 localhost\n::1 localhost\n"
 _Open = Callable[[str], IO[bytes] | None]  # One of an image's files, by its name.
 
 
-def locate(image: str | os.PathLike[str]) -> Path:
+def locate(source: str) -> Path:
     """Where an image is on this machine. One in a registry is pulled first."""
-    # `Path` takes one of the two slashes out.
-    if found := re.fullmatch(r"docker://?(.*)", os.fspath(image), re.DOTALL):
+    if source.startswith("docker://"):
         from shepherd.sandbox.rootfs.pull import pull
 
-        return pull(found[1].strip())
-    return Path(image).resolve()
+        return pull(source.removeprefix("docker://"))
+    return Path(source)
 
 
 def load(store: Store, batch: Batch, path: Path, progress: Progress | None = None) -> dict[str, Any]:

@@ -34,6 +34,7 @@ _INFO: dict[str, Any] = {
     "models": Sequence[str],
     "handlers": Sequence[str],
     "enforced": dict[str, Any],
+    "tags": dict[str, Any],
     "result": Any,
     "error": Sequence[str],
 }
