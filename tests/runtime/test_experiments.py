@@ -1,8 +1,13 @@
 """What an experiment needs: many forks, single steps, tags and bundles."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+from support import python
 
 import shepherd as sp
+from shepherd.testing import Scripted, call
 
 
 def test_forks_are_of_one_step_and_apart(ws):
@@ -104,3 +109,68 @@ def test_a_bundle_from_python(ws, tmp_path):
     for path in (tmp_path, "", tmp_path / "no/such"):
         with pytest.raises(sp.ShepherdError):
             run.export(path)
+
+
+@sp.task(model=Scripted([[call("bash", command="echo 1 >a"), call("bash", command="echo 2 >b")], "done"]))
+def two_commands(repo: sp.GitRepo) -> str:
+    """Write two files."""
+
+
+def stepped(run, steps):
+    return run.resume(steps=steps).wait().status, run.head.step
+
+
+def test_an_agent_goes_step_by_step(ws):
+    run = ws.prepare(two_commands, ws.repo())
+    assert [stepped(run, 1), stepped(run, 1)] == [("paused", 1), ("paused", 2)]
+    assert [change.path for change in run.changes()] == ["a"]
+    assert stepped(run.fork(), 1) == stepped(run.fork(at=0), 3) == ("paused", 3)
+    run.sh("true")
+    assert stepped(run, 1) == ("paused", 4) and stepped(run, 9) == ("finished", 5)
+    assert run.fork(at=1).resume(steps=1).wait().resume().wait().result == run.result == "done"
+
+
+@sp.task
+def timed(repo: sp.GitRepo) -> float:
+    repo.sh("true")
+    return time.time()
+
+
+@sp.task
+def busy(repo: sp.GitRepo) -> None:
+    timed(repo)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(repo.sh, ["echo 1", "echo 2", "echo 3"]))
+
+
+def test_nested_tasks_and_threads_make_no_step_too_many(ws):
+    run = ws.prepare(busy, ws.repo())
+    assert [stepped(run, 1) for _ in range(6)] == [("paused", step) for step in range(1, 7)]
+    assert [commit.effect.kind for commit in run.trace[1:4]] == ["shell", "finish", "task"]
+    assert stepped(run.fork(at=3), 2) == ("paused", 5)  # Catching up on the record counts for nothing.
+    assert run.resume(steps=5).wait().status == "finished"
+
+
+@sp.task
+def pace(run: sp.May[sp.Run, sp.ReadWrite]) -> int:
+    reached = run.resume(steps=1).wait().head.step
+    run.resume().wait()
+    return reached
+
+
+def test_steps_from_another_process_and_from_a_body(ws, root):
+    run = ws.prepare(two_commands.options(name="slow"), ws.repo()).resume(steps=1).wait()
+    code = "import shepherd as sp; print(sp.workspace().get('slow').resume(steps=1).wait().head.step)"
+    assert python(code, root) == "2"
+    pacer = ws.run(pace, run)
+    assert (pacer.result, run.status) == (3, "finished")
+    calls = [one.effect.arguments for one in pacer.trace[1:] if getattr(one.effect, "name", "") == "run_resume"]
+    assert ["steps" in arguments for arguments in calls] == [True, False]  # The second is as older records have it.
+
+
+@pytest.mark.parametrize("steps", [0, -1, 1.0, True, "1"])
+def test_a_bad_number_of_steps_is_refused(ws, steps):
+    run = ws.prepare(two_commands, ws.repo())
+    with pytest.raises(sp.ShepherdError, match="not a number of steps"):
+        run.resume(steps=steps)
+    assert (run.status, run.head.step) == ("paused", 0)

@@ -410,13 +410,25 @@ class Run(RunRef):
             self._dispatcher.call(self.id, Driver.pause)
         return self
 
-    @verb("steer", results.SAME_RUN, tool=Tool("Let a run go on from its last step."))
+    @verb("steer", results.SAME_RUN, tool=Tool("Let a run go on from its last step."), optional="steps")
     def resume(
-        self, model: Model | str | None = None, task: Task[..., Any] | None = None, *, unguarded: bool = False
+        self,
+        model: Model | str | None = None,
+        task: Task[..., Any] | None = None,
+        *,
+        unguarded: bool = False,
+        steps: int | None = None,
     ) -> Run:
-        """Continue the task from the head. `unguarded` does so without the handlers that the run was made with."""
+        """Continue the task from the head, and with `steps`, pause after that many. `wait` for either.
+
+        `unguarded` does so without the handlers that the run was made with.
+        """
+        if steps is not None and (type(steps) is not int or steps < 1):
+            raise ShepherdError(f"{steps!r:.60} is not a number of steps.", "Give a whole number above 0.")
         dispatcher, record = self._dispatcher, self._record
         if self._history.start(record).agent:
+            if steps:
+                raise ShepherdError(f"The agent of {record.name} sets its own pace.", "Use pause() and resume().")
             if record.status not in ("running", "paused") or not dispatcher.is_held(self.id):
                 cause = f"The agent of {record.name} needs a terminal to come back to."
                 raise ShepherdError(cause, f"Run `shepherd resume {record.name}`.")
@@ -426,10 +438,11 @@ class Run(RunRef):
         known, driver = dispatcher.session.binding(self.id), dispatcher.local(self.id)
         changed = model or task or unguarded or (driver and with_installed(known.handlers) != known.handlers)
         if not changed and (driver.execution if driver else dispatcher.is_driven(self.id)):
-            dispatcher.call(self.id, Driver.resume)
+            dispatcher.call(self.id, Driver.resume_for, steps) if steps else dispatcher.call(self.id, Driver.resume)
         elif record.status != "finished":
             binding = dispatcher.session.complete_binding(record, task, model, unguarded=unguarded)
-            dispatcher.call_here(self.id, Driver.resume, binding, describe(task, binding.arguments or {}) if task else None)
+            spec = describe(task, binding.arguments or {}) if task else None
+            dispatcher.call_here(self.id, Driver.resume_for, steps, binding, spec)
         return self
 
     @verb("steer", results.SAME_RUN, tool=Tool("End a run now. It can be resumed."))

@@ -25,7 +25,7 @@ from shepherd.sandbox import janitor
 from shepherd.sandbox.checkpoint import processes
 from shepherd.store.locks import Lock
 from shepherd.store.runs import InfoChange, Restoration, RunInfo, RunRecord, Status, TaskSpec
-from shepherd.trace.commit import Commit, Origin, is_turn, state
+from shepherd.trace.commit import Commit, Origin, is_turn, origin, state
 from shepherd.trace.effects import EARLIER_FILES, NOTICE, Effect, Merge, Say, TaskCall
 from shepherd.trace.grants import Policy
 from shepherd.trace.outcomes import Failed, Outcome, Returned
@@ -114,6 +114,8 @@ class Driver:
     def _committed(self, commit: Commit) -> None:
         self._history.remember(self.run, self.recorder.trace)
         self._note_processes()
+        if (execution := self.execution) and origin(commit).actor != "hand" and execution.count_step():
+            threading.Thread(target=self._pause_at_rest, args=(execution,), daemon=True).start()
 
     def _note_processes(self) -> None:
         sandbox = self.recorder.sandbox
@@ -272,7 +274,11 @@ class Driver:
 
     @request
     def resume(self, binding: Binding | None = None, task: TaskSpec | None = None) -> None:
-        """Continue the task. A `binding`, or a `task`, takes the place of the one that it has."""
+        self.resume_for(None, binding, task)
+
+    @request
+    def resume_for(self, steps: int | None, binding: Binding | None = None, task: TaskSpec | None = None) -> None:
+        """Continue the task, and pause after `steps`. A `binding`, or a `task`, takes the place of the one that it has."""
         if agent := self._agent:
             self._set("running")
             agent.hold(False)
@@ -281,7 +287,7 @@ class Driver:
             execution = self.execution
             if execution and binding is None and not execution.halted:
                 self._set("running")
-                execution.go_on()
+                execution.go_on(steps)
                 return
         if execution:
             execution.pause()
@@ -304,7 +310,7 @@ class Driver:
             def noted(info: RunInfo) -> RunInfo:
                 return (binding.noted_in(info) if binding else info)._replace(task=task or info.task)
 
-            self._begin(playback, spec, chosen, noted, None)
+            self._begin(playback, spec, chosen, noted, steps=steps)
 
     def replay(self, source: RunRecord, binding: Binding, *, edited: bool) -> None:
         """Take this run, which is at step 0, along the steps of `source`."""
@@ -315,11 +321,18 @@ class Driver:
             self._begin(playback, self._history.require_task(record), binding, lambda info: info, source)
 
     def _begin(
-        self, playback: Playback, spec: TaskSpec, binding: Binding, change: InfoChange, source: RunRecord | None
+        self,
+        playback: Playback,
+        spec: TaskSpec,
+        binding: Binding,
+        change: InfoChange,
+        source: RunRecord | None = None,
+        steps: int | None = None,
     ) -> None:
         self._session.bindings[self.run] = replace(binding, error=None)
         self.recorder.handlers = binding.handlers
         execution = Execution(self._session, self.recorder, playback, self.notes, self._run_task)
+        execution.steps_left = steps
         arguments = binding.arguments or {}
         policy = policy_of(arguments.values()) & self.policy if binding.task else self.policy
         if granted := self._record().info.granted:
@@ -370,7 +383,7 @@ class Driver:
             self._session.binding(self.run).error = error
             status = "exhausted" if isinstance(failure.exception(), Exhausted) else "failed"
         elif outcome and has_notes and not frame.spec["body"]:
-            self.resume()  # A note came in just as the agent finished.
+            self.resume_for(frame.execution.steps_left or None)  # A note came in just as the agent finished.
             return
         dropped = tuple(commit.id for commit in playback.dropped)
         if not self.recorder.sandbox.busy:
@@ -432,11 +445,19 @@ class Driver:
             execution = self.execution
         if execution:
             execution.pause()
-            with self._turn(), self._steering:
-                if self.execution is execution and execution.paused:
-                    self._set("paused")
-                    if execution.at_rest:
-                        execution.deliver_notes()
+            self._note_paused(execution)
+
+    def _pause_at_rest(self, execution: Execution) -> None:
+        execution.wait_for_rest()
+        with suppress(Retired):
+            self._note_paused(execution)
+
+    def _note_paused(self, execution: Execution) -> None:
+        with self._turn(), self._steering:
+            if self.execution is execution and execution.paused:
+                self._set("paused")
+                if execution.at_rest:
+                    execution.deliver_notes()
 
     @request
     def revert(self, to: Commit) -> None:

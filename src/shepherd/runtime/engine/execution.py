@@ -62,6 +62,7 @@ class Execution:
         self._paused_at: float | None = None
         self._paused_for = 0.0
         self._in_flight = 0
+        self.steps_left: int | None = None  # Before it pauses by itself.
 
     # Pausing and halting
 
@@ -72,7 +73,7 @@ class Execution:
             yield
             return
         with self._gate:
-            self._gate.wait_for(lambda: self._paused_at is None or self.halted)
+            self._gate.wait_for(lambda: self.halted or self._may_begin())
             if self.halted:
                 raise Halted
             self._in_flight += 1
@@ -84,6 +85,20 @@ class Execution:
             with self._gate:
                 self._in_flight -= 1
                 self._gate.notify_all()
+
+    def _may_begin(self) -> bool:
+        """Threads do not begin more steps side by side than are left."""
+        return not self.paused and (self.steps_left is None or self._in_flight < self.steps_left)
+
+    def count_step(self) -> bool:
+        """The task has made a commit. Tells whether that was the last of `steps_left`, and so it is paused."""
+        with self._gate:
+            if not self.steps_left:
+                return False
+            self.steps_left -= 1
+            if not self.steps_left:
+                self._paused_at = self._paused_at or time.monotonic()
+            return not self.steps_left
 
     @property
     def paused(self) -> bool:
@@ -102,11 +117,15 @@ class Execution:
         with self._gate:
             self._paused_at = self._paused_at or time.monotonic()
             if stepping.get() is not self:
-                self._gate.wait_for(lambda: not self._in_flight or not self.paused or self.halted)
+                self.wait_for_rest()
 
-    def go_on(self) -> None:
+    def wait_for_rest(self) -> None:
         with self._gate:
-            self._paused_for, self._paused_at = self.paused_for(), None
+            self._gate.wait_for(lambda: not self._in_flight or not self.paused or self.halted)
+
+    def go_on(self, steps: int | None) -> None:
+        with self._gate:
+            self._paused_for, self._paused_at, self.steps_left = self.paused_for(), None, steps
             self._gate.notify_all()
 
     def halt(self) -> None:
@@ -264,7 +283,11 @@ class Execution:
                 return Failed.of(error)
             policy, model = policy_of(given.values()) & frame.policy, task._options.get("model") or frame.model
             writes.open()
-            return self.run(Frame(self, child, describe(task, given), task, given, policy, model, frame))
+            outcome = self.run(Frame(self, child, describe(task, given), task, given, policy, model, frame))
+            if self.steps_left is None:
+                return outcome
+            with self.step():  # The call's own commit is one more step.
+                return outcome
 
         with self.step():
             if commit := self._recorded(frame, effect):

@@ -43,9 +43,17 @@ VERBS: dict[str, Verb] = {}
 
 
 def verb(
-    needs: Needs, result: results.Result = results.PLAIN, *, tool: Tool | None = None, binary: str | None = None
+    needs: Needs,
+    result: results.Result = results.PLAIN,
+    *,
+    tool: Tool | None = None,
+    binary: str | None = None,
+    optional: str | None = None,
 ) -> Callable[[Method], Method]:
-    """`needs` is the grant that a task must have on the run. `result` says how the value is recorded."""
+    """`needs` is the grant that a task must have on the run. `result` says how the value is recorded.
+
+    The parameter `optional` is recorded only where it is not `None`, so that calls from before it existed still replay.
+    """
 
     def declare(method: Method) -> Method:
         name, signature = method.__name__.lstrip("_"), inspect.signature(method)
@@ -59,6 +67,8 @@ def verb(
             bound = signature.bind(run, *args, **kwargs)
             bound.apply_defaults()
             given = {key: _plain(value, key == binary) for key, value in list(bound.arguments.items())[1:]}
+            if optional and given[optional] is None:
+                del given[optional]
             return result.decode(ambient.link.steer(name, run, given), run, given)
 
         VERBS[name] = Verb(name, call, needs, result, tool, binary)
