@@ -43,7 +43,10 @@ def test_the_exports_are_these():
 def test_their_members_are_these():
     for name in EXPORTED:
         if isinstance(one := getattr(sp, name), type):
-            found = {member for member in vars(one) if member[0] != "_"} - set(getattr(one, "__dataclass_fields__", ()))
+            own = [vars(base) for base in one.__mro__] if one is sp.Run else [vars(one)]
+            found = {member for part in own for member in part if member[0] != "_"} - set(
+                getattr(one, "__dataclass_fields__", ())
+            )
             assert found == set(MEMBERS.get(name, "").split()), name
 
 

@@ -8,7 +8,7 @@ import pytest
 from proofs import sequences
 from support import need
 
-from shepherd.runtime.engine.driver import Driver
+from shepherd.runtime.control import rewinding
 from shepherd.sandbox.cache.layers import Layers
 
 pytestmark = [pytest.mark.slow, pytest.mark.namespaces, pytest.mark.timeout(600)]
@@ -37,13 +37,13 @@ def test_the_model_and_the_runtime_agree(both):
 
 
 def test_a_revert_that_leaves_the_files_is_caught(both, monkeypatch):
-    revert = Driver.revert
+    revert = rewinding.revert
 
     def faulty(driver, to):
         with patch.object(driver.recorder.sandbox, "_move", return_value=True):
             revert(driver, to)
 
-    monkeypatch.setattr(Driver, "revert", faulty)
+    monkeypatch.setattr(rewinding, "revert", faulty)
     with pytest.raises(sequences.Disagreement, match=r"(?s)Seed \d+.*\nrevert .*\nmodel: .*\nruntime: "):
         check(both)
 

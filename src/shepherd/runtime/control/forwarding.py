@@ -11,8 +11,8 @@ import threading
 from contextlib import suppress
 
 from shepherd.errors import ShepherdError
+from shepherd.runtime.control import inspecting
 from shepherd.runtime.control.dispatcher import Dispatcher
-from shepherd.runtime.engine.driver import Driver
 from shepherd.sandbox import wire
 
 
@@ -47,7 +47,7 @@ class Forward:
     def _socket(self) -> socket.socket:
         with tempfile.TemporaryDirectory() as directory, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as receiver:
             receiver.bind(f"{directory}/socket")
-            self._dispatcher.call(self._run, Driver.dial, directory)
+            self._dispatcher.call(self._run, inspecting.dial, directory)
             made = socket.socket(fileno=socket.recv_fds(receiver, 1, 1)[1][0])
         if sys.platform != "darwin":
             return made
