@@ -51,7 +51,7 @@ $(PY):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shepherd needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV) || { rm -f $(PY); exit 1; }
 
-$(VENV)/.core: pyproject.toml $(wildcard src/shepherd/sandbox/kernel/*.c) | $(PY)
+$(VENV)/.core: pyproject.toml $(wildcard src/shepherd/*/*/*.c) | $(PY)
 	$(PY) -m pip install -q --disable-pip-version-check -e .
 	@touch $@
 

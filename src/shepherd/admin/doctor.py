@@ -20,7 +20,7 @@ from shepherd.sandbox.cache import budget, trim
 from shepherd.sandbox.checkpoint import program
 from shepherd.sandbox.kernel import landlock
 from shepherd.store import cache, location, migrate
-from shepherd.store.files import checkout
+from shepherd.store.files import checkout, native
 from shepherd.store.store import Store
 from shepherd.trace.grants import Policy, ReadWrite
 
@@ -46,6 +46,7 @@ def examine(root: str, store: str | None) -> Iterator[Finding]:
         with workspace(ws.root, backend="copy", store=ws.root / "store", unenforced=True) as plain:
             yield _copy(plain)
             yield _caches(internal.history(plain).store)
+    yield large_trees()
     yield Finding("hard links", False, "a fork or a revert makes separate files of them", "Use symbolic links.")
     if refusal:
         remedy = "The overlay backend has it."
@@ -54,6 +55,13 @@ def examine(root: str, store: str | None) -> Iterator[Finding]:
     keys = [name for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL") if os.environ.get(name)]
     remedy = "Set ANTHROPIC_API_KEY, OPENAI_API_KEY or OPENAI_BASE_URL. `shepherd demo` needs none."
     yield Finding("model settings", bool(keys), f"{', '.join(keys)} set (not tried)" if keys else "no key is set", remedy)
+
+
+def large_trees() -> Finding:
+    if native.library():
+        return Finding("large trees", True, "small files are read and written in bulk")
+    detail = "files are read and written one by one, which takes about twice as long"
+    return Finding("large trees", False, detail, "Install a C compiler, then reinstall Shepherd.")
 
 
 def _caches(store: Store) -> Finding:

@@ -58,8 +58,11 @@ class Repointer:
 class RepointingScanner(Scanner):
     repointer = Repointer({})
 
-    def _leaf(self, path: bytes, status: os.stat_result) -> Entry | None:
-        entry = super()._leaf(path, status)
+    def _is_plain(self, prefix: bytes, name: bytes) -> bool:
+        return not self.repointer.covers(prefix + name, 0)
+
+    def _leaf(self, path: bytes, status: os.stat_result, like: str | None = None) -> Entry | None:
+        entry = super()._leaf(path, status, like)
         if entry and stat.S_ISREG(status.st_mode) and self.repointer.covers(path, entry.size // 2):
             data = self._batch.get(entry.id)
             if b"\0" not in data and (stored := self.repointer.outward(data)) != data:

@@ -33,6 +33,9 @@ class LentScanner(Scanner):
 
     lent: dict[int, tuple[int, int]] | None = None
 
+    def _is_plain(self, prefix: bytes, name: bytes) -> bool:
+        return not self.lent
+
     def _entry(self, kind: str, status: os.stat_result, oid: str = tree.NO_ID, size: int = 0) -> Entry:
         entry = super()._entry(kind, status, oid, size)
         owner = self.lent and self.lent.get(status.st_ino)

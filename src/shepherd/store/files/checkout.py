@@ -4,14 +4,19 @@ import os
 import stat
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 
+from shepherd.store.files import native
 from shepherd.store.files.scan import OPAQUE_XATTR
+from shepherd.store.objects import INLINE, Objects
+from shepherd.store.threads import Threads
 from shepherd.trace import tree
 from shepherd.trace.objects import Source
 from shepherd.trace.tree import EMPTY, Entry
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
 _HOLE, _SMALLEST_HOLE = bytes(64 << 10), 4096
+_AT_ONCE, _FEW, _BYTES_AT_ONCE = 250, 4, 2 << 20  # Of small files.
 
 
 def set_attributes(target: bytes | str | int, entry: Entry) -> None:
@@ -101,29 +106,72 @@ def write_layer(
     `donors` are layers, top first, that together give `new`: files are linked from them, not
     written again. Gives the number of entries made.
     """
-    count = 0
-    for name, before, after in tree.compare(source, old, new):
-        target, count = path + b"/" + name, count + 1
-        if after is None:
-            create(source, target, Entry(tree.WHITEOUT, 0))
-        elif after.is_dir:
-            os.mkdir(target, 0o700)
-            hides = after.kind == tree.OPAQUE and not (before and before.kind == tree.OPAQUE)
-            if hides:
-                os.setxattr(target, OPAQUE_XATTR, b"y")
-            below = [inner for donor in donors if _is_real_dir(inner := donor + b"/" + name)]
-            count += write_layer(source, target, EMPTY if hides else tree.inside(before), after.id, below, progress)
-            set_attributes(target, after)
-        elif after.kind == tree.WHITEOUT:
-            create(source, target, after)
-            # Or overlayfs lists the whiteout as a file, where this directory lies over no other.
-            with suppress(OSError):
-                os.setxattr(path, "user.overlay.origin", b"")
-        elif not (donors and after.kind == tree.FILE and _link(donors, name, target, after)):
-            create(source, target, after)
-    if progress:
-        progress(len(tree.entries(source, new)))
-    return count
+    count = min(4, os.cpu_count() or 1)
+    with Threads(count, 2 * count) as threads:
+        writer = _LayerWriter(source, threads, progress)
+        writer.directory(path, old, new, donors)
+        writer.take_files()()
+    for directory, entry in writer.directories:
+        set_attributes(directory, entry)
+    return writer.count
+
+
+class _LayerWriter:
+    """Walks the trees and reads the store, while threads make the small files."""
+
+    def __init__(self, source: Source, threads: Threads, progress: Callable[[int], None] | None) -> None:
+        self._source, self._threads, self._progress = source, threads, progress
+        self._files: list[tuple[bytes, Entry]] = []
+        self._bytes = 0
+        self.directories: list[tuple[bytes, Entry]] = []  # Each after those inside it.
+        self.count = 0
+
+    def directory(self, path: bytes, old: str, new: str, donors: Sequence[bytes]) -> None:
+        source = self._source
+        for name, before, after in tree.compare(source, old, new):
+            target = path + b"/" + name
+            self.count += 1
+            if after is None:
+                create(source, target, Entry(tree.WHITEOUT, 0))
+            elif after.kind == tree.FILE:
+                if not (donors and _link(donors, name, target, after)):
+                    self._file(target, after)
+            elif after.is_dir:
+                os.mkdir(target, 0o700)
+                hides = after.kind == tree.OPAQUE and not (before and before.kind == tree.OPAQUE)
+                if hides:
+                    os.setxattr(target, OPAQUE_XATTR, b"y")
+                below = [inner for donor in donors if _is_real_dir(inner := donor + b"/" + name)]
+                self.directory(target, EMPTY if hides else tree.inside(before), after.id, below)
+                self.directories.append((target, after))
+            else:
+                create(source, target, after)
+                if after.kind == tree.WHITEOUT:
+                    # Or overlayfs lists the whiteout as a file, where this directory lies over no other.
+                    with suppress(OSError):
+                        os.setxattr(path, "user.overlay.origin", b"")
+        if self._progress:
+            self._progress(len(tree.entries(source, new)))
+
+    def _file(self, path: bytes, entry: Entry) -> None:
+        if entry.size > INLINE or not native.library():
+            create(self._source, path, entry)
+            return
+        self._files.append((path, entry))
+        self._bytes += entry.size
+        if len(self._files) == _AT_ONCE or self._bytes > _BYTES_AT_ONCE:
+            self._threads.run(self.take_files())
+
+    def take_files(self) -> Callable[[], None]:
+        """Read the small files that are waiting, and give the job of making them."""
+        files, self._files, self._bytes = self._files, [], 0
+        if len(files) <= _FEW or not isinstance(self._source, Objects):
+            return partial(self._make, files, None)
+        return partial(self._make, files, self._source.get_many([entry.id for _, entry in files]))
+
+    def _make(self, files: list[tuple[bytes, Entry]], contents: list[bytes] | None) -> None:
+        for path, entry in files[native.write(files, contents) if contents else 0 :]:
+            create(self._source, path, entry)
 
 
 def _is_real_dir(path: bytes) -> bool:

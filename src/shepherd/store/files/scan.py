@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import contextmanager
 
 from shepherd.errors import ShepherdError
-from shepherd.store.objects import Batch
+from shepherd.store.files import native
+from shepherd.store.objects import INLINE, Batch
 from shepherd.trace import tree
 from shepherd.trace.tree import EMPTY, Entry
 
@@ -17,11 +18,15 @@ OPAQUE_XATTR = "user.overlay.opaque"
 _OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 # A file changed this recently could change again without a new time, so it is read again next time.
 _TICK_NS, _COARSE_TICK_NS = 12_000_000, 2_000_000_000
+_WORTH_WAITING = 8 << 20  # A file so large takes longer to read again than that tick takes to pass.
+_READ_AT_ONCE = 128  # Small files.
+_LONG_PATH = 3800  # Past this, each file is opened by its whole path, so that one which is too long is refused.
 
 _LATEST_NS = (1 << 63) - 1
 
 # For each directory: the tree beneath it, the tree it gave, and a signature for each name.
 Memory = dict[bytes, tuple[str, str, dict[bytes, int]]]
+_Edits = dict[bytes, Entry | None]
 
 
 class Scanner:
@@ -52,6 +57,11 @@ class Scanner:
         self.saw_socket = False
         self._layer, self._over_host, self._ours = layer, over_host, ours
         self._skip, self._names, self._progress = skip, names, progress
+        self._skip_in: dict[bytes, list[bytes]] = {}  # By directory, where `skip` can be listed.
+        for skipped in skip if isinstance(skip, Collection) else ():
+            parent, _, name = skipped.rpartition(b"/")
+            self._skip_in.setdefault(parent + b"/", []).append(name)
+        self._asks_skip = not isinstance(skip, Collection)
         self._unreadable = unreadable
         self._owners = ours and os.geteuid() == 0
 
@@ -59,6 +69,7 @@ class Scanner:
         """The directory's entry. `reread` has files that may have changed with no new time: names, or `/` and an inode."""
         self._batch, self._reread, self._now = batch, reread, time.time_ns()
         self._linked: set[bytes] = set()  # The inodes of those that have other names too.
+        self._by_inode = any(name.startswith(b"/") for name in reread)
         self._next: Memory = {}
         self.count = 0
         try:
@@ -108,49 +119,103 @@ class Scanner:
         known_beneath, result, known = self.memory.get(path) or (None, EMPTY, {})
         if known_beneath != beneath:
             result, known = beneath, {}
-        edits: dict[bytes, Entry | None] = {}
-        signatures: dict[bytes, int] = {}
-        with os.scandir(path) as listing:
-            items = list(listing)
-        if self.count + len(items) > MAX_ENTRIES:
+        listing, prefix = native.survey(path), path if path.endswith(b"/") else path + b"/"
+        if self.count + len(listing.names) > MAX_ENTRIES:
             raise self._refusal(f"There are more than {MAX_ENTRIES:,} files", path, "Do with fewer.")
-        for item in items:
-            name = item.name
-            if name in self._names or (self._skip and item.path in self._skip):
-                continue
-            try:
-                found = item.stat(follow_symlinks=False)
-                if stat.S_ISDIR(found.st_mode):
-                    below = tree.child(batch, beneath, name) if self._layer else None
-                    entry = self._directory(item.path, found, below, depth + 1)
-                    signature = hash((int(entry.id, 16), ord(entry.kind), entry.mode, *entry[4:]))
-                    if known.get(name) != signature:
-                        edits[name] = entry
-                else:
-                    changed = found.st_ctime_ns
-                    signature = hash((found.st_ino, changed, found.st_mtime_ns, found.st_size, found.st_mode))
-                    if (self._reread and self._must_reread(name, found)) or known.get(name) != signature:
-                        edits[name] = self._leaf(item.path, found)
-                        if self._now - changed < (_TICK_NS if changed % 1_000_000_000 else _COARSE_TICK_NS):
-                            signature = 0
-            except (FileNotFoundError, NotADirectoryError):
-                continue  # It went while we looked.
-            except PermissionError:
-                if self._unreadable is None:
-                    raise
-                edits[name], signature = self._unreadable(item.path), 0
-            signatures[name] = signature
-        for name in known.keys() - signatures.keys():
-            edits[name] = tree.child(batch, beneath, name)
-        result = tree.update(batch, result, edits)
+        signatures = listing.signatures()
+        for name in self._left_out(prefix, listing.names):
+            signatures.pop(name, None)
+        if self._by_inode or self._reread:
+            for name in [name for name in signatures if self._by_inode or name in self._reread]:
+                signatures[name] = native.UNKNOWN
+        edits: _Edits = {}
+        if signatures != known:
+            todo = [name for name, signature in signatures.items() if known.get(name) != signature]
+            self._small_files(prefix, listing, todo, signatures, edits)
+            for name in [name for name in todo if name not in edits]:
+                try:
+                    signatures[name] = self._one(prefix, name, beneath, result, known.get(name), edits, depth)
+                except (FileNotFoundError, NotADirectoryError):
+                    del signatures[name]  # It went while we looked.
+                except PermissionError:
+                    if self._unreadable is None:
+                        raise
+                    edits[name], signatures[name] = self._unreadable(prefix + name), 0
+            for name in known.keys() - signatures.keys():
+                edits[name] = tree.child(batch, beneath, name)
+            result = tree.update(batch, result, edits)
         self._next[path] = beneath, result, signatures
-        self.count += len(items)
+        self.count += len(listing.names)
         if self._progress:
             self._progress(self.count)
         hides = self._over_host and (opaque or (lower is not None and lower.kind != tree.DIR))
         return self._entry(tree.OPAQUE if hides else tree.DIR, status, result)
 
-    def _leaf(self, path: bytes, status: os.stat_result) -> Entry | None:
+    def _left_out(self, prefix: bytes, names: list[bytes]) -> list[bytes]:
+        if self._asks_skip:
+            return [name for name in names if name in self._names or prefix + name in self._skip]
+        return [*self._names, *self._skip_in.get(prefix, ())]
+
+    def _one(
+        self,
+        prefix: bytes,
+        name: bytes,
+        beneath: str,
+        last: str,
+        known: int | None,
+        edits: _Edits,
+        depth: int,
+    ) -> int:
+        """Give a name's signature. Unless that is `known`, add it to `edits`. `last` is its directory as it was."""
+        found = os.lstat(path := prefix + name)
+        if stat.S_ISDIR(found.st_mode):
+            below = tree.child(self._batch, beneath, name) if self._layer else None
+            entry = self._directory(path, found, below, depth + 1)
+            signature = hash((int(entry.id, 16), ord(entry.kind), entry.mode, *entry[4:]))
+            if known != signature:
+                edits[name] = entry
+            return signature
+        signature = native.signature(found)
+        if not (self._reread and self._must_reread(name, found)) and known == signature:
+            return signature
+        now, earlier = self._now, None
+        if found.st_size >= _WORTH_WAITING:
+            if 0 < (left := found.st_ctime_ns + _TICK_NS - time.time_ns()) <= _TICK_NS:
+                time.sleep(left / 1e9)
+            now = time.time_ns()
+        if found.st_size > 4 * INLINE:
+            earlier = tree.child(self._batch, last, name)
+        edits[name] = self._leaf(path, found, earlier.id if earlier else None)
+        return signature if _has_settled(found.st_ctime_ns, now) else 0
+
+    def _is_plain(self, prefix: bytes, name: bytes) -> bool:
+        """Whether a small file may be read without `_leaf` and `_entry`. A subclass that changes those must say."""
+        return True
+
+    def _small_files(
+        self,
+        prefix: bytes,
+        listing: native.Listing,
+        todo: list[bytes],
+        signatures: dict[bytes, int],
+        edits: _Edits,
+    ) -> None:
+        """Add to `edits` those of `todo` that can be read in bulk."""
+        names = [name for name in todo if signatures[name] != native.UNKNOWN]
+        if not names or len(prefix) > _LONG_PATH:
+            return
+        found, owners, now = listing.statuses(), self._owners, self._now
+        names = [n for n in names if stat.S_ISREG(found[n][1]) and found[n][2] <= INLINE and self._is_plain(prefix, n)]
+        for at in range(0, len(names), _READ_AT_ONCE):
+            some = names[at : at + _READ_AT_ONCE]
+            ids = self._batch.put_many(native.read(prefix, some, [found[name][2] for name in some]))
+            for name, oid in zip(some, ids, strict=False):
+                _, mode, size, modified, changed, uid, gid = found[name]
+                edits[name] = Entry(tree.FILE, mode & 0o7777, oid, size, modified, uid * owners, gid * owners)
+                if not _has_settled(changed, now):
+                    signatures[name] = 0
+
+    def _leaf(self, path: bytes, status: os.stat_result, like: str | None = None) -> Entry | None:
         mode = status.st_mode
         if stat.S_ISREG(mode):
             if status.st_size > MAX_FILE:
@@ -161,7 +226,7 @@ class Scanner:
             else:
                 fd = os.open(path, _OPEN)
             try:
-                return self._entry(tree.FILE, status, *self._batch.put_fd(fd, status.st_size))
+                return self._entry(tree.FILE, status, *self._batch.put_fd(fd, status.st_size, like))
             finally:
                 os.close(fd)
         if stat.S_ISLNK(mode):
@@ -176,6 +241,10 @@ class Scanner:
 def mtime(status: os.stat_result) -> int:
     """A file's time, or the nearest that a tree can hold: from the year 1677 to 2262."""
     return max(-_LATEST_NS, min(status.st_mtime_ns, _LATEST_NS))
+
+
+def _has_settled(changed: int, now: int) -> bool:
+    return now - changed >= (_TICK_NS if changed % 1_000_000_000 else _COARSE_TICK_NS)
 
 
 def _is_opaque(path: bytes) -> bool:

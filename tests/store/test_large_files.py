@@ -1,0 +1,75 @@
+"""A large file that changes a little costs little, in the store and in its caches."""
+
+import io
+import random
+from hashlib import sha256
+
+import pytest
+
+from shepherd.store import check, chunks
+from shepherd.store.objects import split_ids
+from shepherd.store.store import Store
+from shepherd.store.sweep import sweep
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store(tmp_path / "store")
+    yield store
+    store.db.close()
+
+
+def cuts(data, earlier=()):
+    pieces = list(chunks.split(io.BytesIO(data).read, earlier))
+    assert b"".join(piece for _, piece in pieces) == data
+    assert all(sha256(piece).digest() == digest for digest, piece in pieces)
+    return [(digest, len(piece)) for digest, piece in pieces]
+
+
+def test_cuts_are_those_of_the_first_release():
+    """A bundle made with --since relies on that."""
+    found = cuts(random.Random(0).randbytes(2_000_000) + bytes(1_500_000))
+    assert [size for _, size in found] == [290384, 404900, 349694, 335054, 269783, 1048576, 801609]
+
+
+def test_an_earlier_version_changes_no_cut():
+    rng = random.Random(1)
+    data = rng.randbytes(2_000_000) + bytes(1_200_000) + rng.randbytes(1_000_000)
+    earlier = cuts(data)
+    for _ in range(25):
+        edge = sum(size for _, size in earlier[: rng.randrange(len(earlier) + 1)])
+        at = max(0, rng.choice([edge + rng.randint(-9, 9), rng.randrange(len(data)), len(data)]))
+        removed, added = rng.choice([(1, 1), (0, 5), (5, 0), (300_000, 300_000), (0, 300_000)])
+        data = data[:at] + rng.randbytes(added) + data[at + removed :]
+        hinted, earlier = cuts(data, earlier), cuts(data)
+        assert hinted == earlier
+
+
+def put(store, path, like=None):
+    with store.batch() as batch, open(path, "rb") as file:
+        oid, _ = batch.put_fd(file.fileno(), path.stat().st_size, like)
+        with batch.publish():
+            store.set_root("file", "blobs", oid)
+    return oid
+
+
+def test_appends_store_little_and_can_be_repaired(store, tmp_path):
+    def size():
+        return store.db.query("SELECT sum(size) FROM objects WHERE chunks IS NULL")[0][0]
+
+    (log := tmp_path / "log").write_bytes(data := bytes(chunks.LARGEST) + bytes(range(250)) * 3000)
+    oid, sizes = put(store, log), []
+    for _ in range(11):
+        log.write_bytes(data := data + b"one more line\n")
+        oid = put(store, log, oid)
+        sizes.append(size())
+    assert sizes[-1] - sizes[0] < 10 * 8192
+    sweep(store)
+    assert store.objects.get(oid) == data
+    tail = split_ids(store.objects.row(oid)[2])[-1]
+    part = bytes.fromhex(split_ids(store.objects.row(tail)[2])[0])
+    store.db.query("UPDATE objects SET data=zeroblob(size) WHERE id=?", part)
+    check.repair(store, check.check(store, full=True).damage, lambda _: [])
+    assert put(store, log) == oid
+    assert store.objects.get(oid) == data
+    assert not check.check(store, full=True).damage
