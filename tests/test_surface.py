@@ -14,7 +14,7 @@ TOP = Path(__file__).parents[1]
 EXPORTED = """
 Change Commit Conflict Content Denied Diverged EditFile Effect Event Exhausted Failed Finish FunctionCall GitRepo Hosts May
 Merge Message Model ModelCall Network Outcome ReadFile ReadOnly ReadWrite Reply Returned Run Say Shell ShellResult
-ShepherdError Start System Task TaskCall ToolCall Usage Workspace WriteFile ask effect handle start task workspace
+ShepherdError Start System Task TaskCall ToolCall Usage Workspace WriteFile agent ask effect handle start task workspace
 """.split()
 # The same goes for the methods and properties of their classes. Fields are the store's format.
 MEMBERS = {

@@ -7,6 +7,7 @@ from shepherd.runtime.run import Run
 from shepherd.runtime.tasks.calls import ask, effect
 from shepherd.runtime.tasks.handlers import handle
 from shepherd.runtime.tasks.handles import GitRepo, May, Network, System
+from shepherd.runtime.tasks.programs import agent
 from shepherd.runtime.tasks.task import Task, task
 from shepherd.runtime.workspace import Workspace, start, workspace
 from shepherd.trace.changes import Change
@@ -34,5 +35,5 @@ __all__ = [
     "Failed", "Finish", "FunctionCall", "GitRepo", "Hosts", "May", "Merge", "Message", "Model", "ModelCall", "Network",
     "Outcome", "ReadFile", "ReadOnly", "ReadWrite", "Reply", "Returned", "Run", "Say", "Shell", "ShellResult",
     "ShepherdError", "Start", "System", "Task", "TaskCall", "ToolCall", "Usage", "Workspace", "WriteFile",
-    "ask", "effect", "handle", "start", "task", "workspace",
+    "agent", "ask", "effect", "handle", "start", "task", "workspace",
 ]  # fmt: skip

@@ -9,7 +9,8 @@ import providers
 import pytest
 from wrapping import Shepherd
 
-from shepherd.integrations.wrap import agents, asking, direct, home
+from shepherd.integrations.wrap import asking, direct
+from shepherd.runtime.program import agents, home
 from shepherd.trace.effects import ModelCall
 from shepherd.trace.messages import Message
 

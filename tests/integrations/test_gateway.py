@@ -11,10 +11,13 @@ import pytest
 from support import until
 
 from shepherd.errors import ShepherdError
-from shepherd.integrations.wrap import gateway, reading, upstream
-from shepherd.integrations.wrap.listener import Listener
-from shepherd.integrations.wrap.notes import Notes
+from shepherd.models.gateway import replies, requests, upstream
+from shepherd.models.gateway.notes import Notes
+from shepherd.models.gateway.passing import Passing
+from shepherd.models.gateway.requests import Request
+from shepherd.models.gateway.server import serve
 from shepherd.models.remote import PROTOCOLS
+from shepherd.runtime.program.listener import Listener
 from shepherd.testing import call
 from shepherd.trace import codec
 from shepherd.trace.effects import ModelCall
@@ -43,8 +46,8 @@ class Front:
         self.store, self.server, self.calls, self.outcomes = store, server, [], []
         vendors = upstream.configured()
         assert all(vendor.base.startswith(server.url) for vendor in vendors.values())
-        self.gateway = gateway.Gateway(self, vendors, "inside")
-        self.listener = Listener(("127.0.0.1", 0), self.gateway.serve)
+        self.gateway = Passing(vendors, self.ask)
+        self.listener = Listener(("127.0.0.1", 0), lambda link: serve(link, self.gateway.send, "inside"))
         self.listener.listen(socket.socket())
 
     def keep(self, item, kept):
@@ -52,9 +55,9 @@ class Front:
             encode_record(codec.encode(item, batch, Links()))
         kept.append(item)
 
-    def ask(self, provider, body, wanted):
-        self.keep(reading.call(provider, body), self.calls)
-        return body, lambda outcome: self.keep(outcome, self.outcomes)
+    def ask(self, request, wanted):
+        self.keep(request.as_recorded(), self.calls)
+        return request, lambda outcome: self.keep(outcome, self.outcomes)
 
     @contextmanager
     def open(self, path, body, method="POST", **headers):
@@ -141,8 +144,8 @@ def test_what_is_not_a_model_call_goes_no_further(front):
     for data in (b"", b"[]", b"\xff", b'{"a":' + b"[" * 200 + b"]" * 200 + b"}", b"[" * 100_000):
         assert front.send(path, data)[0] == 400
     assert front.raw(b"GET / HTTP/1.1\r\nA: " + b"a" * 200_000).startswith(b"HTTP/1.1 431")
-    assert front.send(path, bytes(gateway.MAX_BODY + 1))[0] == 413
-    assert front.send(path, iter([bytes(gateway.MAX_BODY), b" "]))[0] == 413
+    assert front.send(path, bytes(requests.MAX_BODY + 1))[0] == 413
+    assert front.send(path, iter([bytes(requests.MAX_BODY), b" "]))[0] == 413
     assert front.server.requests == front.calls == []
     assert b"no route /v1/messages/count_tokens" in front.send("/v1/messages/count_tokens", body)[1] and not front.calls
 
@@ -185,19 +188,19 @@ def test_fuzzed_http_is_answered_or_dropped(front):
 def test_fuzzed_bodies_are_always_recorded(front, provider):
     chance, kept = random.Random(8), []
     whole, stream = (front.send(PATHS[provider], request(provider, streams))[1] for streams in (False, True))
-    (parser := reading.Stream()).feed(stream)
+    (parser := replies.Stream()).feed(stream)
     for _ in range(400):
         if isinstance(body := reshaped(request(provider), chance), dict):
             (notes := Notes([])).add(1, "A note.")
-            front.keep(reading.call(provider, notes.insert(body, "input" if provider == "openai" else "messages")), kept)
-        front.keep(reading.reply(provider, json.dumps(reshaped(json.loads(whole), chance)).encode()), kept)
+            front.keep(notes.insert(Request(provider, body)).as_recorded(), kept)
+        front.keep(replies.reply(provider, json.dumps(reshaped(json.loads(whole), chance)).encode()), kept)
         events = [reshaped(event, chance) for event in json.loads(json.dumps(parser.events))]
-        front.keep(reading.reply(provider, events), kept)
-        (other := reading.Stream()).feed(mutated(stream, chance))
-        front.keep(reading.reply(provider, other.events), kept)
+        front.keep(replies.reply(provider, events), kept)
+        (other := replies.Stream()).feed(mutated(stream, chance))
+        front.keep(replies.reply(provider, other.events), kept)
     assert {type(item) for item in kept} == {ModelCall, Reply, Failed}
 
-    pieces = reading.Stream()
+    pieces = replies.Stream()
     for byte in stream.replace(b"\n", b"\r\n"):
         assert not pieces.ended
         pieces.feed(bytes([byte]))
@@ -209,16 +212,16 @@ def test_a_custom_tool_call_is_a_tool_call():
     item = {"type": "custom_tool_call", "call_id": "c1", "name": "apply_patch", "input": "*** Begin Patch"}
     events = [{"type": "response.output_item.done", "item": item}, {"type": "response.completed", "response": {}}]
     output = {"type": "custom_tool_call_output", "call_id": "c1", "output": "Success."}
-    asked, told = reading.call("openai", {"input": [item, output]}).messages
+    asked, told = Request("openai", {"input": [item, output]}).call().messages
     expected = [ToolCall("c1", "apply_patch", "*** Begin Patch")]
-    assert list(reading.reply("openai", events).tool_calls) == list(asked.tool_calls) == expected
+    assert list(replies.reply("openai", events).tool_calls) == list(asked.tool_calls) == expected
     assert (told.text, told.call_id) == ("Success.", "c1")
 
 
 def test_a_note_keeps_its_place_and_stays_out_of_other_conversations():
     def texts(*messages, tools=("bash",)):
         body = {"messages": [{"role": "user", "content": content} for content in messages], "tools": tools}
-        return [message["content"] for message in notes.insert(body, "messages")["messages"]]
+        return [message["content"] for message in notes.insert(Request("anthropic", body)).body["messages"]]
 
     notes, marked = Notes([]), [{"type": "text", "text": "b", "cache_control": {"ttl": "1h"}}]
     assert texts("a") == ["a"]
@@ -233,7 +236,7 @@ def test_a_note_keeps_its_place_and_stays_out_of_other_conversations():
 def test_a_note_outlasts_the_reminder_that_ended_its_request():
     def texts(*turns):
         body = {"messages": [dict(zip(("role", "content"), turn.split(":"), strict=True)) for turn in turns]}
-        return [message["content"] for message in notes.insert(body, "messages")["messages"]]
+        return [message["content"] for message in notes.insert(Request("anthropic", body)).body["messages"]]
 
     (notes := Notes([])).add(1, "note")
     assert texts("system:rules") == ["rules"]

@@ -19,7 +19,7 @@ from shepherd.runtime.tasks import references
 from shepherd.runtime.tasks.handlers import using
 from shepherd.runtime.tasks.handles import policy_of
 from shepherd.runtime.tasks.run_options import require_image
-from shepherd.runtime.tasks.task import Task, describe
+from shepherd.runtime.tasks.task import Task, describe, model_for
 from shepherd.runtime.verbs import results
 from shepherd.runtime.verbs.declaration import VERBS, Verb
 from shepherd.store.runs import RunInfo
@@ -161,7 +161,7 @@ class Steering:
         arguments = references.replaced(arguments, Run, self.reach)
         if subtasks := frame.subtasks():
             task = task.options(subtasks=subtasks)
-        binding = Binding(task, arguments, task.model or frame.model, tuple(recorder.handlers))
+        binding = Binding(task, arguments, model_for(task, frame.model), tuple(recorder.handlers))
         binding.require_model()
         require_image(recorder.start, task.name, task._options.get("image"))
         ours = self._history.record(recorder.run).info

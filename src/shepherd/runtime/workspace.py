@@ -62,9 +62,13 @@ def workspace(
 
 
 def connect(history: History, model: Model | str | None, backend: str, unenforced: bool) -> Dispatcher:
-    """Put the runtime together. The engine is given what lies above it: `Run`, and the two ways to run a task."""
+    """Put the runtime together. The engine is given what lies above it: `Run`, and the ways to run a task."""
 
     def run_task(frame: Frame) -> Returned | Failed:
+        if frame.spec.get("agent"):
+            from shepherd.runtime.program import runner
+
+            return runner.run(frame)
         return (server.run if frame.spec["body"] else loop.run)(Steering(dispatcher, frame))
 
     dispatcher: Dispatcher = Dispatcher(
@@ -156,7 +160,7 @@ class Workspace:
         """A run of a task that is paused at step 0, ready to be forked or resumed."""
         tasks.require(task)
         arguments = self._session.look_up(task._signature.bind(args, kwargs))
-        binding = Binding(task, arguments, task.model or self._session.model, handlers.current())
+        binding = Binding(task, arguments, tasks.model_for(task, self._session.model), handlers.current())
         binding.require_model()
         spec = tasks.describe(task, arguments)
         return self._create(task._options.get("name"), tuple(arguments.values()), binding, task=spec)

@@ -11,9 +11,11 @@ from contextlib import closing
 from shepherd.cli import common, output, render, running
 from shepherd.errors import ShepherdError
 from shepherd.history import prompts
-from shepherd.integrations.wrap import agents, direct, upstream
+from shepherd.integrations.wrap import direct
 from shepherd.integrations.wrap.session import Session
+from shepherd.models.gateway import upstream
 from shepherd.runtime import internal
+from shepherd.runtime.program import agents
 from shepherd.runtime.run import Run
 from shepherd.runtime.workspace import Workspace
 from shepherd.trace.commit import Commit
@@ -52,9 +54,8 @@ def run(args: Namespace) -> int:
         argv = agents.again(argv, _asked(earlier), resume=args.again)
     elif earlier and args.again and (earlier.prompts or agents.is_resuming(had)):
         argv = agents.resuming(argv)
-    for text in (*argv, *env.values()):
-        if upstream.without_keys(os.fsencode(text)) != os.fsencode(text):
-            raise common.UsageError("An argument or a variable holds an API key.", "Leave it out: the gateway adds it.")
+    if any(map(upstream.holds_key, (*argv, *env.values()))):
+        raise common.UsageError("An argument or a variable holds an API key.", "Leave it out: the gateway adds it.")
     is_direct = args.direct or bool(earlier and not words and internal.record(earlier).info.direct)
     if is_direct:
         args.network += direct.hosts(agents.account(argv))

@@ -6,8 +6,10 @@ import os
 import select
 import signal
 import socket
+import struct
 import termios
 import threading
+import time
 import tty
 from contextlib import suppress
 from typing import Any
@@ -31,11 +33,15 @@ class Console:
         self._saved: list[Any] | None = None
         self._lock, self._sending = threading.Lock(), threading.Lock()
         self._closed = False
+        # Some agents redraw only for a size that is new, so a revived one is told of a narrower terminal for a moment.
+        self.narrow_until = 0.0
 
     def size(self) -> bytes:
         """The terminal's size, as the kernel has it. Empty unless both input and output are a terminal."""
-        both = os.isatty(0) and os.isatty(self._stdout)
-        return fcntl.ioctl(self._stdout, termios.TIOCGWINSZ, bytes(8)) if both else b""
+        if not (os.isatty(0) and os.isatty(self._stdout)):
+            return b""
+        rows, columns, *pixels = struct.unpack("4H", fcntl.ioctl(self._stdout, termios.TIOCGWINSZ, bytes(8)))
+        return struct.pack("4H", rows, max(columns - (time.monotonic() <= self.narrow_until), 0), *pixels)
 
     def serve(self, link: socket.socket) -> None:
         kind, hello = relay.receive(link)

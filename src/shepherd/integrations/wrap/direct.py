@@ -10,7 +10,6 @@ import os
 import re
 import shlex
 import socket
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,9 +18,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from shepherd.errors import ShepherdError
-from shepherd.integrations.wrap import agents, hook
-from shepherd.integrations.wrap.agents import Account
+from shepherd.integrations.wrap import hook
+from shepherd.integrations.wrap.steps import Open
+from shepherd.runtime.program import agents
+from shepherd.runtime.program.agents import Account
 from shepherd.runtime.step.recorder import Recorder
+from shepherd.trace.effects import FunctionCall, Shell
+from shepherd.trace.outcomes import Returned, ShellResult
 
 _EVENTS = ("UserPromptSubmit", "PostToolUse", "Stop")
 _MAX_EVENT, _PATIENCE = 32 << 20, 86_400  # Bytes; seconds for which a pause may hold a hook.
@@ -37,9 +40,9 @@ def hosts(account: Account) -> list[str]:
     raise ShepherdError(f"{account.address} is not a base URL.", "Begin it with http:// or https://, and give no password.")
 
 
-def hooked(argv: Sequence[str], address: tuple[str, int], token: str) -> list[str]:
+def hooked(argv: Sequence[str], python: str, address: tuple[str, int], token: str) -> list[str]:
     """The command line, with our hook for each event, beside those that the user has."""
-    command = shlex.join([os.path.realpath(sys.executable), "-IS", hook.__file__, *map(str, address), token])
+    command = shlex.join([python, "-IS", hook.__file__, *map(str, address), token])
     if agents.of(argv).name == "claude":
         entry = [{"hooks": [{"type": "command", "command": command, "timeout": _PATIENCE}]}]
         hooks = dict.fromkeys((*_EVENTS, "PostToolUseFailure"), entry)
@@ -58,6 +61,12 @@ def serve(link: socket.socket, token: str, on_event: Callable[[dict[str, Any]], 
             if note := on_event(event):
                 output = {"hookEventName": event["hook_event_name"], "additionalContext": note}
                 link.sendall(json.dumps({"hookSpecificOutput": output}).encode())
+
+
+def tool_step(tool: Any, given: Any, *, failed: bool) -> Open:
+    if isinstance(given, dict) and isinstance(given.get("command"), str) and tool == "Bash":
+        return Open(Shell(given["command"]), ShellResult(int(failed)))
+    return Open(FunctionCall(str(tool), given if isinstance(given, dict) else {}), Returned())
 
 
 class SignIn:

@@ -1,7 +1,8 @@
 """Inside the sandbox: the agent's parent, which carries its input and output to the driver over TCP.
 
 A process image cannot hold a descriptor that leads out of the sandbox. So both ends of the agent's terminal, or
-of its pipes, are in here, and a revived relay only has to connect again. It runs as a script, with no packages.
+of its pipes, are in here, and a revived relay only has to connect again. It runs as a script, with no packages,
+on any Python from 3.9 that an image may have.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import subprocess
 import sys
 import termios
 import time
-from contextlib import chdir, suppress
+from contextlib import suppress
 from typing import Any
 
 # A frame is one of these, a length, and data.
@@ -31,7 +32,7 @@ _MODE = re.compile(rb"\x1b\[\?(\d{1,5})([hl])")  # The alternate screen, bracket
 
 
 def send(link: socket.socket, kind: bytes, data: bytes = b"") -> None:
-    link.sendall(kind + len(data).to_bytes(4) + data)
+    link.sendall(kind + len(data).to_bytes(4, "big") + data)
 
 
 def receive(link: socket.socket) -> tuple[bytes, bytes]:
@@ -44,13 +45,13 @@ def receive(link: socket.socket) -> tuple[bytes, bytes]:
         return data
 
     head = exactly(5)
-    return head[:1], exactly(int.from_bytes(head[1:]))
+    return head[:1], exactly(int.from_bytes(head[1:], "big"))
 
 
 def _borrowed(directory: str) -> list[int]:
     with socket.socket(socket.AF_UNIX) as link:
-        with chdir(directory):  # A socket's path must be short.
-            link.connect(LENDER)
+        link.connect(f"/proc/self/fd/{(place := os.open(directory, os.O_RDONLY))}/{LENDER}")  # The path must be short.
+        os.close(place)
         return socket.recv_fds(link, 1, 2)[1]
 
 

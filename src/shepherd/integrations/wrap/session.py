@@ -1,69 +1,37 @@
-"""A wrapped agent while it runs: its process, its gateway, and the steps that its calls make.
+"""A wrapped agent while it runs: what its gateway, its hooks, its driver and its command ask of it."""
 
-A step is a model call, its reply, and all that the agent did about it. So it is committed when the next request
-comes, while that is held: the agent is at rest then, and if it is revived there, it only asks again.
-"""
-
-import json
-import os
-import secrets
 import shlex
-import struct
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from shepherd.errors import ShepherdError
-from shepherd.integrations.wrap import agents, asking, direct, home, reading, relay, upstream
-from shepherd.integrations.wrap.console import Console, lend_terminal
-from shepherd.integrations.wrap.gateway import Answer, Gateway
-from shepherd.integrations.wrap.listener import Listener
-from shepherd.integrations.wrap.notes import Notes
-from shepherd.models.wire import Json
+from shepherd.integrations.wrap import asking, direct, launch
+from shepherd.integrations.wrap.console import Console
+from shepherd.integrations.wrap.steps import AGENT, Open, Steps
+from shepherd.models.gateway import replies, server, upstream
+from shepherd.models.gateway.notes import Notes
+from shepherd.models.gateway.passing import Answer, Passing
+from shepherd.models.gateway.requests import Request
 from shepherd.runtime import internal
+from shepherd.runtime.program import agents, home, listener
+from shepherd.runtime.program.listener import Listener
 from shepherd.runtime.run import Run
 from shepherd.sandbox.checkpoint.images import why_no_memory
-from shepherd.trace import changes, tree
-from shepherd.trace.commit import Commit, Origin, state
-from shepherd.trace.effects import Effect, Finish, FunctionCall, ModelCall, Say, Shell
-from shepherd.trace.outcomes import Failed, Outcome, Reply, Returned, ShellResult
+from shepherd.trace.commit import Commit, state
+from shepherd.trace.effects import Finish, ModelCall, Say, Shell
+from shepherd.trace.outcomes import Failed, Reply, Returned, ShellResult
 
-# In a network of the run's own, these never change, so a revived agent finds them.
-# No grant sends 127.0.0.2 through the proxy.
-_GATEWAY, _RELAY, _KEY = ("127.0.0.2", 7461), ("127.0.0.2", 7462), "shepherd-keeps-the-real-key"
-_ANY_PORT = "127.0.0.1", 0
+_GATEWAY, _RELAY = 7461, 7462
 _QUIET = 1.0  # Seconds after a reply that calls no tool, by when an interactive agent is back at its prompt.
 _STARTING = 3.0  # Seconds for one to come to its first prompt.
 _SENDING = 1.0  # Seconds from the user's Enter to its request.
 _REFRESH = 30.0  # Seconds between looks at the sign-in of an idle one.
 _PATIENCE = 30.0  # Seconds for the relay to connect.
-_AGENT = Origin("agent")
-
-
-class _Open(NamedTuple):
-    """A step that is not committed yet. `key` is its intent's."""
-
-    effect: Effect
-    outcome: Outcome
-    key: str | None = None
-    took: float = 0.0
-
-
-class _Redrawing(Console):
-    """Some agents redraw only for a size that is new, so a revived one is told of a narrower terminal for a moment."""
-
-    narrow_until = 0.0
-
-    def size(self) -> bytes:
-        if not (size := super().size()) or time.monotonic() > self.narrow_until:
-            return size
-        rows, columns, *pixels = struct.unpack("4H", size)
-        return struct.pack("4H", rows, max(columns - 1, 0), *pixels)
 
 
 class Session:
@@ -79,17 +47,18 @@ class Session:
         driver = dispatcher.take_over(run.id, "stopped")
         self._run, self._driver, self._recorder = run, driver, driver.recorder
         self._private = private = dispatcher.session.backend.name == "overlay"
-        self.key = _KEY if private else f"shepherd-{secrets.token_hex(16)}"  # Anyone on the host can reach shared ports.
-        self._console = _Redrawing(self.key, stdout)
-        self._gateway = Gateway(self, self._vendors, None if private else self.key)
-        addresses = (_GATEWAY, _RELAY) if private else (_ANY_PORT, _ANY_PORT)
-        serve = partial(direct.serve, token=self.key, on_event=self._hooked) if self._sign_in else self._gateway.serve
-        self._ports = Listener(addresses[0], serve), Listener(addresses[1], self._console.serve)
+        self.key = key = listener.dummy_key(private=private)
+        self._console, self._passing = Console(key, stdout), Passing(self._vendors, self._ask)
+        gateway = partial(server.serve, handle=self._passing.send, key=None if private else key)
+        serve = partial(direct.serve, token=key, on_event=self._hooked) if self._sign_in else gateway
+        self._ports = (
+            Listener(listener.address(_GATEWAY, private=private), serve),
+            Listener(listener.address(_RELAY, private=private), self._console.serve),
+        )
         with self._recorder.turn:
             driver.notes.land()  # Those that a killed driver left.
         self._notes = Notes(self._recorder.trace)
-        self._open: list[_Open] = []
-        self._asking: set[str] = set()
+        self._steps = Steps(driver, direct.hosts(agents.account(argv)) if self._sign_in else None)
         self._answered, self.is_rewound = 0.0, False
         self._going, self._left = threading.Event(), threading.Event()
         self._error: ShepherdError | None = None
@@ -118,62 +87,31 @@ class Session:
                 raise ShepherdError("The run has stopped.")
             yield
 
-    def _take_over(self) -> None:
-        self._recorder.reset()
-        self._recorder.sandbox.services += self._ports
-        self._going.set()
-
     def take_home(self, commit: Commit) -> None:
         """Before `start`: begin with the home directory that another run had."""
-        batch, sandbox = self._recorder.batch, self._recorder.sandbox
         with self._turn():
-            batch.hold_gc()
-            home = {changes.HOME: tree.child(batch, state(commit).tree, changes.HOME)}
-            sandbox.put(batch, tree.update(batch, sandbox.capture(batch).tree, home))
-
-    def _script(self, script: str, data: bytes | None = None) -> ShellResult:
-        return self._recorder.sandbox.execute(self._recorder.batch, script, self._driver.policy, data)
-
-    def _end_earlier_agent(self) -> None:
-        """The head's servers come back, and an agent that is among them is ended."""
-        self._driver.wake()
-        found = self._run.processes()
-        relays = [one.pid for one in found if _is_relay(one.argv)]
-        if relays:
-            ids = [*map(str, relays), *(f"-{one.pid}" for one in found if one.parent in relays)]
-            self._script(f"kill -KILL -- {' '.join(ids)}")
+            launch.take_home(self._driver, commit)
 
     def start(self, env: dict[str, str], named: Sequence[str], argv: Sequence[str] = (), *, settings: bool) -> list[str]:
         """Start the run's agent, or `argv`, with more variables and with the paths `named` of the user's home directory.
 
         With `settings`, a known agent brings its own too. Gives the files that were left out, as they hold secrets.
         """
-        recorder, sandbox, policy = self._recorder, self._recorder.sandbox, self._driver.policy
+        recorder, sandbox, driver = self._recorder, self._recorder.sandbox, self._driver
         with self._turn():
             if state(recorder.trace.head).processes:
-                recorder.reset()
-                self._end_earlier_agent()
+                launch.end_earlier_agent(driver, self._run)
             root, exchange = sandbox.up()
             for port in self._ports:
                 port.attach(sandbox)
             sandbox.services += self._ports
             self._going.set()
-            usual, made = (self.agent.settings, agents.first_files(self.agent, root)) if settings else ((), {})
-            archive, left_out = home.pack(named, self.key, usual, made)
-            if (named or usual) and (done := self._script('exec tar -xof - -C "$HOME"', archive)).exit_code:
-                raise ShepherdError(f"Cannot fill the run's home directory: {done.stderr.strip()}", "Check --home.")
-            command, size = Shell(shlex.join(argv or recorder.start.agent)), self._console.size()
-            words, ours = self._connected(agents.prepared(argv or recorder.start.agent, root), exchange)
-            ours |= {name: os.environ[name] for name in ("TERM", "COLORTERM", "NO_COLOR") if size and name in os.environ}
-            env = {**self.agent.env, **ours, "PATH": sandbox.command_environment(policy)["PATH"], **env}
-            spec: Json = {"argv": words, "env": env, "size": list(size), "driver": self._ports[1].address, "token": self.key}
-            spec["lender"] = lend_terminal(exchange) if size and not self._private and sys.platform == "linux" else None
-            # Restarted from its command line, an agent would do all its work again.
-            script = f"SHEPHERD_RESTART=0 exec {shlex.join([os.path.realpath(sys.executable), '-IS', relay.__file__])}"
-            if (done := self._script(script, json.dumps(spec).encode())).exit_code:
-                hint = "Check that it runs outside Shepherd. SHEPHERD_SHOW lists more directories to show in the sandbox."
-                raise ShepherdError(f"Cannot start {words[0]}: {done.stderr.strip()}.", hint)
-            self._open.append(_Open(command, ShellResult(), recorder.intend(command, _AGENT)))
+            left_out = home.fill(recorder, driver.policy, self.agent if settings else agents.Agent(), named, self.key)
+            command = Shell(shlex.join(argv := argv or recorder.start.agent))
+            words, ours = self._connected(agents.prepared(argv, root), exchange)
+            link: dict[str, object] = {"driver": self._ports[1].address, "token": self.key}
+            launch.start(driver, words, {**self.agent.env, **ours, **env}, self._console.size(), link, private=self._private)
+            self._steps.open.append(Open(command, ShellResult(), recorder.intend(command, AGENT)))
             self._answered = time.monotonic() + _STARTING - _QUIET
             self._driver.attach(self)
             return left_out
@@ -181,7 +119,8 @@ class Session:
     def _connected(self, argv: Sequence[str], exchange: str) -> tuple[list[str], dict[str, str]]:
         """The command line and the variables that lead the agent to its provider, and to us."""
         if self._sign_in:
-            return direct.hooked(argv, self._ports[0].address, self.key), self._sign_in.lend(self._recorder, exchange)
+            words = direct.hooked(argv, launch.python(self._driver), self._ports[0].address, self.key)
+            return words, self._sign_in.lend(self._recorder, exchange)
         gateway = "http://{}:{}".format(*self._ports[0].address)
         return agents.pointed(argv, upstream.environment(self._vendors, gateway, self.key), gateway)
 
@@ -198,11 +137,13 @@ class Session:
 
     def _restore(self) -> str | None:
         sandbox = self._recorder.sandbox
-        if not any(_is_relay(process.argv) for process in self._run.processes()):
+        if not launch.relays(self._run):
             return "it was not running at this step"
         if reason := why_no_memory(self._recorder.store, self._recorder.trace.head):
             return reason
-        self._take_over()
+        self._recorder.reset()
+        sandbox.services += self._ports
+        self._going.set()
         self._driver.wake()
         if sandbox.restored != "memory":
             return sandbox.why_restored or "its process was lost"
@@ -210,8 +151,8 @@ class Session:
 
     # For the gateway
 
-    def ask(self, provider: str, body: Json, wanted: Callable[[], bool]) -> tuple[Json, Answer]:
-        aside = self._notes.is_aside(body)  # A command may be half done when one comes.
+    def _ask(self, request: Request, wanted: Callable[[], bool]) -> tuple[Request, Answer]:
+        aside = self._notes.is_aside(request)  # A command may be half done when one comes.
         with self._turn():
             self._hear()
             if not aside:
@@ -223,11 +164,11 @@ class Session:
         with self._turn():
             if not aside:
                 self._commit()
-                self._look_for_prompt(reading.call(provider, asking.without_instructions(body)))
+                self._look_for_prompt(replace(request, body=asking.without_instructions(request.body)).as_recorded())
             self._recorder.sandbox.look()  # Waits for the image, which would hold any reply that came during the dump.
-            body = self._notes.insert(body, "input" if provider == "openai" else "messages")
-            call, began, places = reading.call(provider, body), time.monotonic(), dict(self._notes.places)
-            self._asking.add(key := self._recorder.intend(call, _AGENT))
+            request = self._notes.insert(request)
+            call, began, places = request.as_recorded(), time.monotonic(), dict(self._notes.places)
+            self._steps.asking.add(key := self._recorder.intend(call, AGENT))
 
         def answer(outcome: Reply | Failed) -> None:
             if isinstance(outcome, Reply) and places:
@@ -237,11 +178,11 @@ class Session:
                     self._prompts.at_work = bool(outcome.tool_calls)
                     if self._prompt:
                         outcome, self._prompt = replace(outcome, details=outcome.details | {"prompt": self._prompt}), None
-                self._asking.discard(key)
+                self._steps.asking.discard(key)
                 self._answered = time.monotonic()
-                self._open.append(_Open(call, outcome, key, self._answered - began))
+                self._steps.open.append(Open(call, outcome, key, self._answered - began))
 
-        return body, answer
+        return request, answer
 
     def _hear(self) -> None:
         """The agent is doing something. If that began right after the last step, the step may hold the start of it."""
@@ -273,17 +214,15 @@ class Session:
                 [event.get("prompt") or event.get("tool_input"), event.get("tool_name")]
             )
             if name == "Stop":  # Its conversation may not be on the disk yet, so the step waits for a quiet moment.
-                self._open.append(_Open(Finish(), Returned()))
+                self._steps.open.append(Open(Finish(), Returned()))
                 self._answered = time.monotonic()
                 return ""
             if name == "UserPromptSubmit":
                 self._commit()
-                self._recorder.perform(Say(str(given)), _AGENT, driver, lambda _: Returned(), Returned())
+                self._recorder.perform(Say(str(given)), AGENT, driver, lambda _: Returned(), Returned())
                 driver.directory.before_prompt()
-            elif isinstance(given, dict) and isinstance(given.get("command"), str) and tool == "Bash":
-                self._open.append(_Open(Shell(given["command"]), ShellResult(int(name != "PostToolUse"))))
             else:
-                self._open.append(_Open(FunctionCall(str(tool), given if isinstance(given, dict) else {}), Returned()))
+                self._steps.open.append(direct.tool_step(tool, given, failed=name != "PostToolUse"))
             self._commit()
         self._going.wait()
         with self._turn():
@@ -291,24 +230,10 @@ class Session:
             notes, self._unread = self._unread, []
             return "\n\n".join(notes)
 
-    def _contacts(self) -> list[dict[str, Any]]:
-        """The notes of the proxy, but for those on an agent's own provider."""
-        proxy = self._recorder.sandbox.proxy
-        provider = direct.hosts(self.agent.account) if self._sign_in and self.agent.account else []
-        return [note for note in (proxy.take() if proxy else ()) if note["host"] not in provider]
-
     def _commit(self) -> None:
         """Commit the open steps, then the notes. If that fails, the agent is ahead of its record, and must end."""
-        # Of calls that overlapped, the first takes the files. One that asked for a title did not change them.
-        self._open.sort(key=lambda step: not getattr(step.outcome, "tool_calls", ()))
         try:
-            while self._open:
-                effect, outcome, key, took = self._open.pop(0)
-                if isinstance(outcome, Reply) and (hosts := self._contacts()):
-                    outcome = replace(outcome, details=outcome.details | {"notes": hosts})
-                elif isinstance(outcome, ShellResult) and self._sign_in:
-                    outcome = replace(outcome, notes=self._contacts())
-                self._recorder.perform(effect, _AGENT, self._driver, lambda _: Returned(), outcome, key, took)
+            self._steps.commit()
             for commit in self._driver.notes.land():
                 self._notes.record(commit)
                 self._unread += [commit.effect.text] if self._sign_in and isinstance(commit.effect, Say) else []
@@ -322,7 +247,7 @@ class Session:
     def say(self, text: str) -> None:
         with self._turn():
             self._driver.notes.add(Say(text))
-            if not (self._open or self._asking):
+            if not (self._steps.open or self._steps.asking):
                 self._commit()
 
     def hold(self, held: bool) -> None:
@@ -330,8 +255,7 @@ class Session:
 
     def settle(self) -> None:
         # A request for a title may come before that for the prompt itself.
-        only_titles = all(isinstance(one.effect, ModelCall) and not one.effect.tools for one in self._open)
-        if self._is_at_prompt() and not (only_titles and self.agent.name):
+        if self._is_at_prompt() and not (self._steps.are_only_titles and self.agent.name):
             self._idle, self._rest = True, None
         self._commit()
 
@@ -339,19 +263,15 @@ class Session:
         self.is_rewound = True
 
     def leave(self) -> None:
-        recorder, ended = self._recorder, self._console.exit_code
+        recorder = self._recorder
         try:
             if self._left.is_set():
                 return
             if self._sign_in:
                 self._sign_in.exchange(recorder)
-            if self._open and isinstance(self._open[0].effect, Shell):
-                self._open[0] = self._open[0]._replace(outcome=ShellResult(ended or 0))
-            recorder.sandbox.dirty = True
-            if not self._open and (ended is not None or recorder.settle().tree != state(recorder.trace.head).tree):
-                self._open.append(_Open(Finish(), Returned()))
+            self._steps.wind_up(self._console.exit_code)
             self._commit()
-            for key in self._asking:
+            for key in self._steps.asking:
                 recorder.store.remove_intent(self._run.id, key)
         finally:
             self._left.set()
@@ -381,17 +301,11 @@ class Session:
         return None
 
     def _is_at_prompt(self) -> bool:
-        """Whether the open steps end with an interactive agent waiting for its user."""
-        if not (self._console.interactive and self._open) or self._asking:
-            return False
-        replies = [step.outcome for step in self._open if isinstance(step.outcome, Reply)]
-        if replies:
-            return not any(one.tool_calls for one in replies)
-        return not self._was_asked or isinstance(self._open[-1].effect, Finish)
+        return self._console.interactive and self._steps.end_at_a_prompt(self._was_asked)
 
     def _end(self, code: int | None) -> int:
         cause = "Contact with the agent was lost." if code is None else f"The agent exited with code {code}."
-        failure = reading.failed(cause, "Fork an earlier step to continue from there.")
+        failure = replies.failed(cause, "Fork an earlier step to continue from there.")
         self._driver.detach("finished" if code == 0 else "failed", None if code == 0 else failure)
         if code is None:
             raise failure.exception()
@@ -404,8 +318,4 @@ class Session:
         finally:
             self._left.set()
             self._console.close()
-            self._gateway.close()
-
-
-def _is_relay(argv: Sequence[str]) -> bool:
-    return any(word.endswith("wrap/relay.py") for word in argv)
+            self._passing.close()

@@ -14,6 +14,7 @@ from shepherd.errors import ShepherdError
 from shepherd.runtime.body import asking, pickling
 from shepherd.runtime.engine import parking
 from shepherd.runtime.engine.parking import Parked
+from shepherd.runtime.engine.relaying import Relay
 from shepherd.runtime.steering import Steering
 from shepherd.sandbox import wire
 from shepherd.trace.commit import Commit, data, origin
@@ -41,7 +42,7 @@ class Body:
         self.name, self.still = frame.name, True
         self._generation: int | None = None
         self._parked: Parked | None = None
-        self._family = parking.Family()
+        self._family, self._relay = parking.Family(), Relay(frame)
         self._fault: BaseException | None = None
         self._crowded = False
         self._sending = threading.Lock()
@@ -158,7 +159,7 @@ class Body:
             recorder.sandbox.dirty |= not self.still
             self.still, self._parked = request.get("still", self.still and op == "enter"), parked
         if op == "http":
-            commit, reply["http"] = asking.relay(self._frame, *payload, clock=request["clock"] or None)
+            commit, reply["http"] = asking.relay(self._relay, *payload, clock=request["clock"] or None)
         else:
             commit = None if op == "enter" else self._step(op, payload, request["clock"] or None)
         with recorder.turn:

@@ -22,7 +22,7 @@ class Binding:
     error: BaseException | None = None
 
     def require_model(self) -> None:
-        if self.task and not (self.model or self.task._has_body):
+        if self.task and not (self.model or self.task._has_body or self.task._program):
             raise no_model(self.task.name)
 
     def noted_in(self, info: RunInfo) -> RunInfo:

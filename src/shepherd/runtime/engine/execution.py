@@ -24,9 +24,9 @@ from shepherd.runtime.tasks import references
 from shepherd.runtime.tasks.handles import policy_of
 from shepherd.runtime.tasks.run_options import require_image
 from shepherd.runtime.tasks.signature import Function
-from shepherd.runtime.tasks.task import Task, describe
+from shepherd.runtime.tasks.task import Task, describe, model_for
 from shepherd.trace.commit import Commit, Origin, State, asked, state
-from shepherd.trace.effects import Effect, Finish, FunctionCall, ModelCall, TaskCall
+from shepherd.trace.effects import Effect, Finish, FunctionCall, ModelCall, Shell, TaskCall
 from shepherd.trace.outcomes import Failed, Outcome, Reply, Returned
 
 MAX_NESTING = 50
@@ -165,7 +165,7 @@ class Execution:
             if clock or (not frame.parent and recorder.settle().tree != state(recorder.trace.head).tree):
                 recorder.perform(Finish(), frame.origin(clock=clock or None), frame, lambda _: Returned())
 
-    def _recorded(self, frame: Frame, effect: Effect, **ran: Any) -> Commit | None:
+    def recorded(self, frame: Frame, effect: Effect, **ran: Any) -> Commit | None:
         """An edited replay spends its budgets on recorded steps too, as a full rerun would."""
         spends = self.playback.mode == "edit"
         with self.recorder.turn:
@@ -191,13 +191,13 @@ class Execution:
         """
         if ready:
             with self.step():
-                if commit := self._recorded(frame, effect):
+                if commit := self.recorded(frame, effect):
                     return commit
             while not ready():
                 frame.check()
                 frame.check_budgets(only_time=True)
         with self.step():
-            if commit := self._recorded(frame, effect):
+            if commit := self.recorded(frame, effect):
                 return commit
             frame.check_budgets()
             return self._commit(frame, effect, do, frame.origin(**by))
@@ -215,8 +215,10 @@ class Execution:
                 return call(chosen)
             return Failed.of(ShepherdError(f"A handler cannot turn `{effect}` into `{chosen}`.", "Return an outcome."))
 
+        by_program = call if isinstance(effect, Shell) else None  # What it does depends on more than the effect says.
+
         def reuse(chosen: Effect, before: State | None) -> Commit | None:
-            earlier = self.playback.reuse
+            earlier = None if by_program else self.playback.reuse
             # Files are not swapped beneath a body that has threads, which may be writing to them.
             return earlier.find(chosen, None if self.crowd else before, frame.policy) if earlier else None
 
@@ -225,7 +227,7 @@ class Execution:
             del self.unfinished[key]
             cause = f"`{effect}` was cut off, and may have had effects outside the run. It was not done again."
             answer = Failed.of(ShepherdError(cause, "To do it again, revert to the step before this one and resume."))
-        commit = self.recorder.perform(effect, by, frame, act, answer, key, reuse=reuse, rewind=rewind)
+        commit = self.recorder.perform(effect, by, frame, act, answer, key, reuse=reuse, rewind=rewind, inside=by_program)
         self.latest.append(commit)
         frame.spend(commit)
         return commit
@@ -281,7 +283,7 @@ class Execution:
                 require_image(self.recorder.start, task.name, task._options.get("image"))
             except ShepherdError as error:
                 return Failed.of(error)
-            policy, model = policy_of(given.values()) & frame.policy, task._options.get("model") or frame.model
+            policy, model = policy_of(given.values()) & frame.policy, model_for(task, frame.model)
             writes.open()
             outcome = self.run(Frame(self, child, describe(task, given), task, given, policy, model, frame))
             if self.steps_left is None:
@@ -290,7 +292,7 @@ class Execution:
                 return outcome
 
         with self.step():
-            if commit := self._recorded(frame, effect):
+            if commit := self.recorded(frame, effect):
                 return commit
             if not self.playback.is_replaying:
                 frame.check_budgets()
@@ -299,7 +301,7 @@ class Execution:
             then = self.playback.calls.get(child)
             was_replaced = then and then.effect != asked(then)  # By a handler.
             outcome = nested(then.effect if then and was_replaced else effect)
-            recorded = self._recorded(frame, effect, outcome=outcome)
+            recorded = self.recorded(frame, effect, outcome=outcome)
             return recorded or self._commit(frame, effect, lambda _: writes.close(outcome), made, writes.rewind)
         return self._commit(frame, effect, lambda chosen: writes.close(nested(chosen)), made, writes.rewind)
 

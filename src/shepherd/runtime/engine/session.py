@@ -87,7 +87,8 @@ class Session:
             arguments = self.look_up(arguments, trusted=not info.imported)
         if not model:
             name = models.Recorded(info.model) if info.model else None
-            candidates = [one for one in (known.model, task.model if task else None, self.model) if one]
+            usual = None if spec.get("agent") else self.model
+            candidates = [one for one in (known.model, task.model if task else None, usual) if one]
             model = next((one for one in candidates if name in (None, models.name_of(one))), name)
         handlers = with_installed(known.handlers)
         missing = [name for name in info.handlers if name not in [one.name for one in handlers]]

@@ -80,12 +80,13 @@ class Recorder:
         *,
         reuse: Callable[[Effect, State | None], Commit | None] = lambda effect, before: None,
         rewind: Callable[[], State | None] | None = None,
+        inside: Callable[[Effect], Outcome] | None = None,
     ) -> Commit:
         """Do an effect and commit it. `call` does those that are not the sandbox's.
 
         With an `answer`, nothing is done: it is committed as the outcome of the earlier intent `key`, which
         `took` so long. `reuse` finds a step that did the same from the same state. `rewind` gives the state that
-        a veto goes back to, for a call that took steps of its own.
+        a veto goes back to, for a call that took steps of its own. `inside` does a command in the sandbox's place.
         """
         key, began, done, called = key or self.intend(effect, by), time.monotonic(), effect, False
         base: State | None = None  # What a veto goes back to.
@@ -111,7 +112,7 @@ class Recorder:
                 before = take_turn().tree
                 if same := reuse(chosen, self.sandbox.state):
                     self.sandbox.restore(self.batch, state(same), self.store.anchor(same.id))
-                outcome: Outcome = same.outcome if same else self._in_sandbox(chosen, actor)
+                outcome: Outcome = same.outcome if same else inside(chosen) if inside else self._in_sandbox(chosen, actor)
                 reached.update(() if same else _contact(outcome))
                 after = self._capture().tree
                 trees = changes.work(self.batch, before), changes.work(self.batch, after)

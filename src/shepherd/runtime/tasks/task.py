@@ -61,6 +61,7 @@ class Task(Function, references.TaskRef, Generic[P, R]):
         self._file = os.path.abspath(file) if file else None
         self._options: Options = {}
         self._tools: dict[str, Function] = {}
+        self._program: dict[str, Any] | None = None  # For `sp.agent`: its `argv`, `home` and `env`.
         if not self._has_body and not self.__doc__:
             raise ShepherdError(
                 f"The task {self.name} has no body and no docstring.", "Write the instruction as its docstring."
@@ -107,6 +108,8 @@ class Task(Function, references.TaskRef, Generic[P, R]):
         if (model := options.get("model")) is not None:
             models.name_of(model)
         _check_shape(options)
+        if self._program and (own := [key for key in ("tools", *_SHAPE) if options.get(key) is not None]):
+            raise ShepherdError(f"`{own[0]}` shapes the built-in agent, and {self.name} is a program.", "Leave it out.")
         if (image := options.get("image")) is not None:
             options["image"] = run_options.image_source(image)
         if "tags" in options:
@@ -127,6 +130,12 @@ class Task(Function, references.TaskRef, Generic[P, R]):
         if variant._tools.keys() & taken or len(variant._tools) < len(tools):
             hint = f"Rename it. These names are taken: {', '.join(taken)}."
             raise ShepherdError(f"Two tools of {self.name} have the same name.", hint)
+        return variant
+
+    def _running(self, program: dict[str, Any]) -> Task[P, R]:
+        """A variant that a program fills, in place of the built-in agent."""
+        variant = self.options()
+        variant._program, variant.name = program, os.path.basename(program["argv"][0])
         return variant
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -217,6 +226,7 @@ def _identity(task: Task[..., Any]) -> dict[str, Any]:
         "settings": task.settings,
         "subtasks": {name: _identity(other) for name, other in options.get("subtasks", {}).items()},
         **{key: options.get(key) for key in _BUDGETS},
+        **({"agent": task._program} if task._program else {}),
         **({} if (system := options.get("system")) is None else {"system": system}),
         **({} if (builtin := options.get("builtin")) is None else {"builtin": list(builtin)}),
     }
@@ -232,6 +242,11 @@ def from_reference(data: Mapping[str, Any]) -> Task[..., Any]:
 def require(value: object) -> None:
     if not isinstance(value, Task):
         raise ShepherdError(f"{value!r} is not a task.", "Mark the function with @task.")
+
+
+def model_for(task: Task[..., Any], inherited: Model | str | None) -> Model | str | None:
+    """A program names its own models, so it inherits none."""
+    return task.model or (None if task._program else inherited)
 
 
 def has_body(task: Task[..., Any]) -> bool:
@@ -284,6 +299,7 @@ def imported(spec: Mapping[str, Any]) -> Task[..., Any]:
             why = f"{type(error).__name__}: {error}"
     if not isinstance(found, Task):
         raise ShepherdError(f"Cannot import the task {spec['name']}: {why}.", "Pass it yourself, as task=...")
+    found = found._running(spec["agent"]) if spec.get("agent") else found
     options: Any = {key: spec[key] for key in (*_BUDGETS, "settings", "instruction") if key in spec}
     options |= {key: spec.get(key) for key in _SHAPE}
     return found.options(**options, subtasks={name: from_reference(one) for name, one in spec.get("subtasks", {}).items()})

@@ -139,6 +139,12 @@ def own_python() -> list[str]:
     return sorted({os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, str(Path(__file__).parents[2]))})
 
 
+def program(name: str) -> str:
+    """Where this machine has a program, or "". A run sees a directory at its real path, and the program's own link."""
+    found = shutil.which(name) if os.path.isabs(name) or "/" not in name else None
+    return os.path.join(os.path.realpath(os.path.dirname(found)), os.path.basename(found)) if found else ""
+
+
 def installation(program: str) -> list[str]:
     """The directories that a program needs: its virtual environment, its outermost `node_modules`, or its own."""
     found = []
@@ -154,7 +160,8 @@ def toolchains(start: Start, shown: tuple[str, ...]) -> list[str]:
     They are this Python's, those on PATH, the version managers', the user's Git hooks, and those of a wrapped agent.
     """
     more = [settings.of(home(), start.root).hooks, *map(os.environ.get, (*MANAGERS, "ASDF_DIR"))]
-    agent = start.agent[0] if start.agent else ""
+    own = (start.task or {}).get("agent")
+    agent = start.agent[0] if start.agent else program(own["argv"][0]) if own else ""
     return _toolchains(search_path(), home(), shown, agent, tuple(filter(None, more)), chosen_directories())
 
 

@@ -109,9 +109,13 @@ class Vetting:
         assert isinstance(start, Start)
         for spec in (start.task, info.get("task")):
             _require(spec is None or all(_fits(spec[key], hint) for key, hint in _SPEC.items()), "a task is malformed")
+        programs = [spec["agent"] for spec in (start.task, info.get("task")) if spec and spec.get("agent")]
+        _require(all(one["argv"] and _fits(one["argv"] + one["home"], list[str]) for one in programs), "a task is malformed")
         asks = [f"network access to {ascii(', '.join(start.policy.hosts))[1:-1]}"] if start.policy.hosts else []
         # A wrapped agent's installation on this machine is shown to the run, and its model calls use the user's key.
         asks += [f"running the agent {program!a}" for program in start.agent[:1]]
+        asks += [f"running the agent {one['argv'][0]!a}" for one in programs]
+        asks += [f"copying {path!a} from your home" for one in programs for path in one["home"]]
         asks += ["starting the processes that it recorded"] * processes
         return row._replace(status=status, info=RunInfo.from_json(info | {"start": commit.id})), asks
 

@@ -53,9 +53,8 @@ def _is_ours(request: Any) -> bool:
 def _divert(httpx: Any, link: Link) -> None:
     send, send_async = httpx.Client.send, httpx.AsyncClient.send
 
-    def parts(request: Any) -> tuple[str, dict[str, str], bytes]:
-        headers = {name: value for name, value in request.headers.items() if name in ("anthropic-beta", "openai-beta")}
-        return f"{request.method} {request.url.path}", headers, request.content
+    def parts(request: Any) -> tuple[str, str, dict[str, str], bytes]:
+        return request.method, request.url.path, dict(request.headers), request.content
 
     def response(request: Any, reply: dict[str, Any]) -> Any:
         status, kind, content = reply["http"]

@@ -2,11 +2,12 @@
 
 import os
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from shepherd.errors import ShepherdError
 
-_DEFAULTS = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com/v1"}
+VENDORS = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com/v1"}
 _KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_API_KEY")
 
 
@@ -28,7 +29,7 @@ def configured() -> dict[str, Upstream]:
         "openai": {"authorization": bearer and f"Bearer {bearer}"},
     }
     found = {}
-    for vendor, default in _DEFAULTS.items():
+    for vendor, default in VENDORS.items():
         url = os.environ.get(variable := f"{vendor.upper()}_BASE_URL")
         if url and not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", url):
             raise ShepherdError(f"{variable} is not a base URL.", "Begin it with http:// or https://, and give no query.")
@@ -47,7 +48,7 @@ def _custom_headers(variable: str) -> dict[str, str]:
     return {name.strip().lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
 
 
-def environment(vendors: dict[str, Upstream], url: str, key: str) -> dict[str, str]:
+def environment(vendors: Iterable[str], url: str, key: str) -> dict[str, str]:
     """What leads an agent to the gateway. Only a vendor that can be reached gets a key, as agents choose by that."""
     found = dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"), url)
     found |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1")
@@ -61,3 +62,7 @@ def without_keys(data: bytes, instead: bytes = b"[key]") -> bytes:
         if len(key := os.environb.get(name.encode(), b"")) >= 8:
             data = data.replace(key, instead)
     return re.sub(rb"(?<![\w-])sk-(?=[\w*-]*\d)[\w*-]{20,}", instead, data)
+
+
+def holds_key(text: str) -> bool:
+    return without_keys(os.fsencode(text)) != os.fsencode(text)

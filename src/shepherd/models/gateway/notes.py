@@ -1,4 +1,4 @@
-"""What `say` adds to a wrapped agent's requests.
+"""What `say` adds to the requests of someone else's agent.
 
 The agent never learns of a note, so the gateway adds it to every later request of that conversation, and always
 at the same place, which keeps the provider's cache.
@@ -6,27 +6,34 @@ at the same place, which keeps the provider's cache.
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
-from shepherd.history.trace import Trace
+from shepherd.models.gateway.requests import Request
 from shepherd.trace.commit import Commit, kind
 from shepherd.trace.effects import ModelCall, Say
 from shepherd.trace.outcomes import Failed, Reply
 
 
 class Notes:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Iterable[Commit] = ()) -> None:
         self._texts: dict[str, str] = {}  # By the step that said each.
         # For each note that was sent: how many messages came before it, and a digest of the last of those.
         self.places: dict[str, list[Any]] = {}
-        self._has_tools = False
+        self.has_tools = False  # Whether any request so far has offered one.
         for commit in trace:
             if kind(commit) == Say.kind:
                 self.record(commit)
             elif kind(commit) == ModelCall.kind and isinstance(reply := commit.outcome, Reply):
                 self.places |= reply.details.get("said", {})
-                self._has_tools = self._has_tools or bool(getattr(commit.effect, "tools", ()))
+                self.has_tools = self.has_tools or bool(getattr(commit.effect, "tools", ()))
+
+    def __bool__(self) -> bool:
+        return bool(self._texts)
+
+    def drop_unsent(self) -> None:
+        self._texts = {step: text for step, text in self._texts.items() if step in self.places}
 
     def add(self, step: int, text: str) -> None:
         self._texts[str(step)] = text
@@ -35,18 +42,18 @@ class Notes:
         if isinstance(commit.effect, Say) and not isinstance(commit.outcome, Failed):
             self.add(commit.step, commit.effect.text)
 
-    def is_aside(self, body: dict[str, Any]) -> bool:
+    def is_aside(self, request: Request) -> bool:
         """Whether a request is apart from the agent's work, as one for a title is."""
-        return self._has_tools and not body.get("tools")
+        return self.has_tools and not request.body.get("tools")
 
-    def insert(self, body: dict[str, Any], field: str) -> dict[str, Any]:
-        """`body` with the notes among its messages, which are `body[field]`. With none to add, `body` itself."""
-        messages = body.get(field)
+    def insert(self, request: Request) -> Request:
+        """The request with the notes among its messages. With none to add, the request itself."""
+        messages = request.body.get(request.messages_key)
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         if not (isinstance(messages, list) and messages and isinstance(messages[-1], dict)):
-            return body
-        aside = self.is_aside(body)
-        self._has_tools |= bool(body.get("tools"))
+            return request
+        aside = self.is_aside(request)
+        self.has_tools |= bool(request.body.get("tools"))
         due, end = [], _end_of_conversation(messages)
         for step, text in self._texts.items():
             if step not in self.places and not aside and end and _role(messages[end - 1]) != "assistant":
@@ -57,7 +64,7 @@ class Notes:
         merged = list(messages)
         for at, _, text in sorted(due, reverse=True):
             merged.insert(at, {"role": "user", "content": text})
-        return body | {field: merged} if due else body
+        return replace(request, body=request.body | {request.messages_key: merged}) if due else request
 
 
 def _role(message: Any) -> object:

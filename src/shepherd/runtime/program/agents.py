@@ -1,4 +1,4 @@
-"""The agents that `wrap` knows: where each keeps its settings, and how it is pointed, started again and signed in."""
+"""The agents that Shepherd knows: where each keeps its settings, and how it is pointed, started again and signed in."""
 
 import json
 import os

@@ -10,7 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from shepherd.errors import ShepherdError
-from shepherd.integrations.wrap import upstream
+from shepherd.models.gateway import upstream
+from shepherd.runtime.program import agents
+from shepherd.runtime.step.recorder import Recorder
+from shepherd.trace.grants import Policy
 
 MAX_SIZE = 64 << 20
 _SIGN_INS = ("auth.json", ".credentials.json", "credentials.json", "oauth_creds.json")
@@ -22,6 +25,19 @@ _SECRET = re.compile(
 )
 _SIGN_IN_SETTINGS = ("apiKeyHelper", "forceLoginMethod", "forceLoginOrgUUID")
 _PROVIDER = re.compile(r"ANTHROPIC_(API_KEY|AUTH_TOKEN|BASE_URL|CUSTOM_HEADERS)|CLAUDE_CODE_(USE_|OAUTH_TOKEN)")
+
+
+def fill(recorder: Recorder, policy: Policy, agent: agents.Agent, named: Sequence[str], key: str) -> list[str]:
+    """Copy an agent's settings and the paths `named` into a run's home. Gives the files that were left out."""
+    root, _ = recorder.sandbox.up()
+    made = agents.first_files(agent, root)
+    if not (named or made or any((Path.home() / path).exists() for path in agent.settings)):
+        return []
+    archive, left_out = pack(named, key, agent.settings, made)
+    if (done := recorder.sandbox.execute(recorder.batch, 'exec tar -xof - -C "$HOME"', policy, archive)).exit_code:
+        hint = "Check the paths that it is to bring, and that the run's image, if any, has `tar`."
+        raise ShepherdError(f"Cannot fill the run's home directory: {done.stderr.strip()}", hint)
+    return left_out
 
 
 def pack(

@@ -4,14 +4,27 @@ import json
 from collections.abc import Iterator
 
 from shepherd.models import wire
+from shepherd.models.gateway.requests import Request, Response
 from shepherd.models.remote import PROTOCOLS
 from shepherd.models.wire import Json
-from shepherd.trace.outcomes import Reply
+from shepherd.trace.outcomes import Failed, Reply
 
 ECHOED = ("instructions", "tools")  # The Responses protocol sends these back as they were asked.
 
 
-def response(provider: str, request: Json, reply: Reply, name: str) -> Json:
+def response(request: Request, outcome: Reply | Failed, name: str) -> Response:
+    """What the client gets. `name` is the id of a response that no provider made."""
+    if isinstance(outcome, Failed):
+        return Response.error(403, f"{outcome.message} {outcome.hint}".strip())
+    if outcome.stop == "full":
+        return Response.error(400, outcome.details.get("error") or "prompt is too long", "context_length_exceeded")
+    whole = _whole(request.provider, request.body, outcome, name)
+    if request.body.get("stream"):
+        return Response(200, "text/event-stream", _stream(request.provider, request.body, whole))
+    return Response(200, "application/json", json.dumps(whole).encode())
+
+
+def _whole(provider: str, request: Json, reply: Reply, name: str) -> Json:
     """The provider's own response if the reply has it and still says the same, or else one with the id `name`."""
     if "response" in reply.details and (reply.native or {}).get("protocol", provider) == provider:
         own: Json = json.loads(reply.details["response"])
@@ -21,20 +34,16 @@ def response(provider: str, request: Json, reply: Reply, name: str) -> Json:
     return _WHOLE[provider](reply, name) | {"id": name, "model": request["model"]}
 
 
-def stream(provider: str, request: Json, whole: Json) -> bytes:
+def _stream(provider: str, request: Json, whole: Json) -> bytes:
     """Server-sent events that add up to `whole`. Each text comes in one piece."""
     if provider == "openai-chat":
-        chunks = _chunks(whole, bool((request.get("stream_options") or {}).get("include_usage")))
+        options = request.get("stream_options")
+        chunks = _chunks(whole, isinstance(options, dict) and bool(options.get("include_usage")))
         return "".join(f"data: {data}\n\n" for data in (*map(json.dumps, chunks), "[DONE]")).encode()
     events = list(_message_events(whole) if provider == "anthropic" else _response_events(whole))
     if provider == "openai":
         events = [event | {"sequence_number": number} for number, event in enumerate(events)]
     return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events).encode()
-
-
-def error(code: str, text: str) -> Json:
-    """In a form that both vendors' SDKs show."""
-    return {"type": "error", "error": {"type": "invalid_request_error", "code": code, "message": text}}
 
 
 def _counts(reply: Reply) -> tuple[int, int, int]:

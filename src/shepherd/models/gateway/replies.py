@@ -1,7 +1,4 @@
-"""An agent's requests and its provider's responses, read as effects and outcomes.
-
-The agent has chosen what to send, so a shape that is not known here is recorded as it stands, and never refused.
-"""
+"""A provider's responses on their way to a client, read as outcomes."""
 
 import json
 import re
@@ -10,13 +7,11 @@ from typing import Any
 
 from shepherd.errors import ShepherdError
 from shepherd.models import wire
+from shepherd.models.gateway.requests import MALFORMED, require_text
 from shepherd.models.remote import PROTOCOLS
-from shepherd.trace.effects import ModelCall
-from shepherd.trace.messages import Message
 from shepherd.trace.objects import canonical
 from shepherd.trace.outcomes import Failed, Reply
 
-_ODD = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
 
 
@@ -24,32 +19,17 @@ def failed(cause: str, hint: str = "") -> Failed:
     return Failed.of(ShepherdError(cause, hint))
 
 
-def _require_text(*messages: Message) -> None:
-    for message in messages:
-        texts = [message.text, message.call_id or "", *(one for call in message.tool_calls for one in vars(call).values())]
-        "".join(texts)  # Raises `TypeError` for any that is not a string.
-
-
-def call(provider: str, body: wire.Json) -> ModelCall:
-    with suppress(*_ODD):
-        found: ModelCall = PROTOCOLS[provider].call(body)
-        _require_text(*found.messages, *(Message("user", tool.name + tool.description) for tool in found.tools))
-        canonical([tool.parameters for tool in found.tools])
-        return found
-    return ModelCall(f"{provider}:{body.get('model', '')}", [Message("user", json.dumps(body))])
-
-
 def reply(provider: str, response: bytes | list[wire.Json]) -> Reply | Failed:
     """`response` is a whole body, or the events of a stream."""
     protocol = PROTOCOLS[provider]
     try:
         found: Reply = protocol.reply(json.loads(response) if isinstance(response, bytes) else protocol.gather(response))
-        _require_text(found.message)
+        require_text(found.message)
         canonical(found.native)
         return found
     except wire.Broken as error:
         return failed(f"The reply broke off: {error.cause}")
-    except _ODD:
+    except MALFORMED:
         return failed("The reply is not in the protocol's form.", "The agent got it as it was.")
 
 

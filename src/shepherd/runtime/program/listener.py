@@ -1,5 +1,6 @@
 """A port of the driver's, in a run's network."""
 
+import secrets
 import socket
 import threading
 from collections.abc import Callable
@@ -8,6 +9,18 @@ from contextlib import suppress
 from shepherd.sandbox.base import Sandbox
 
 MAX_CONNECTIONS = 64
+# In a network of the run's own, these never change, so a revived agent finds them. No grant sends this host through
+# the proxy.
+HOST, KEY = "127.0.0.2", "shepherd-keeps-the-real-key"
+
+
+def address(port: int, *, private: bool) -> tuple[str, int]:
+    return (HOST, port) if private else ("127.0.0.1", 0)
+
+
+def dummy_key(*, private: bool) -> str:
+    """Anyone on the host can reach the ports of a run that has no network of its own."""
+    return KEY if private else f"shepherd-{secrets.token_hex(16)}"
 
 
 class Listener:

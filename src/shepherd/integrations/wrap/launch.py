@@ -1,0 +1,70 @@
+"""Starting a wrapped agent's process in the sandbox, under its relay, or finding the one that a step had."""
+
+import json
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+
+from shepherd.errors import ShepherdError
+from shepherd.integrations.wrap import relay
+from shepherd.integrations.wrap.console import lend_terminal
+from shepherd.runtime.engine.driver import Driver
+from shepherd.runtime.run import Run
+from shepherd.trace import changes, tree
+from shepherd.trace.commit import Commit, state
+from shepherd.trace.outcomes import ShellResult
+
+
+def _script(driver: Driver, script: str, data: bytes | None = None) -> ShellResult:
+    return driver.recorder.sandbox.execute(driver.recorder.batch, script, driver.policy, data)
+
+
+def take_home(driver: Driver, commit: Commit) -> None:
+    """Begin with the home directory that another run had."""
+    batch, sandbox = driver.recorder.batch, driver.recorder.sandbox
+    batch.hold_gc()
+    home = {changes.HOME: tree.child(batch, state(commit).tree, changes.HOME)}
+    sandbox.put(batch, tree.update(batch, sandbox.capture(batch).tree, home))
+
+
+def relays(run: Run) -> list[int]:
+    return [one.pid for one in run.processes() if any(word.endswith("wrap/relay.py") for word in one.argv)]
+
+
+def end_earlier_agent(driver: Driver, run: Run) -> None:
+    """The head's servers come back, and an agent that is among them is ended."""
+    driver.recorder.reset()
+    driver.wake()
+    if found := relays(run):
+        ids = [*map(str, found), *(f"-{one.pid}" for one in run.processes() if one.parent in found)]
+        _script(driver, f"kill -KILL -- {' '.join(ids)}")
+
+
+def python(driver: Driver) -> str:
+    """The one that runs our scripts in the sandbox: this one, or an image's own."""
+    ours = os.path.realpath(sys.executable)
+    if not driver.recorder.start.image:
+        return ours
+    for name in (ours, "python3"):
+        found = _script(driver, shlex.join([name, "-ISc", "import sys; sys.version_info < (3, 9) or print(sys.executable)"]))
+        if found.stdout.startswith("/"):
+            return found.stdout.strip()
+    hint = "Use an image that has one, or `sp.agent` from Python, which needs only bash."
+    raise ShepherdError("`wrap` needs Python 3.9 or later in the image.", hint)
+
+
+def start(
+    driver: Driver, argv: Sequence[str], env: dict[str, str], size: bytes, link: dict[str, object], *, private: bool
+) -> None:
+    """`size` is the terminal's, if the agent is to have one. `link` tells the relay how to reach the console."""
+    sandbox = driver.recorder.sandbox
+    terminal = {name: os.environ[name] for name in ("TERM", "COLORTERM", "NO_COLOR") if size and name in os.environ}
+    env = {**terminal, "PATH": sandbox.command_environment(driver.policy)["PATH"], **env}
+    lender = lend_terminal(sandbox.up()[1]) if size and not private and sys.platform == "linux" else None
+    spec = {"argv": list(argv), "env": env, "size": list(size), "lender": lender, **link}
+    # Restarted from its command line, an agent would do all its work again.
+    script = f"SHEPHERD_RESTART=0 exec {shlex.join([python(driver), '-IS', relay.__file__])}"
+    if (done := _script(driver, script, json.dumps(spec).encode())).exit_code:
+        hint = "Check that it runs outside Shepherd. SHEPHERD_SHOW lists more directories to show in the sandbox."
+        raise ShepherdError(f"Cannot start {argv[0]}: {done.stderr.strip()}.", hint)

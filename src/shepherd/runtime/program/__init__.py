@@ -1,0 +1,1 @@
+"""An agent that is a program of its own, as a task (`sp.agent`) and under `wrap`."""
