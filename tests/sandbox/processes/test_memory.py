@@ -13,7 +13,7 @@ from servers import ask
 from support import need, python, until
 
 import shepherd as sp
-from shepherd.sandbox.checkpoint import images, processes
+from shepherd.sandbox.checkpoint import processes
 from shepherd.sandbox.checkpoint.images import why_no_memory
 from shepherd.trace.commit import state
 
@@ -141,7 +141,8 @@ def test_images_share_pages_and_each_stands_alone(ws):
     for _ in range(3):
         ask(run)
     *earlier, last = [image_of(ws, commit) for commit in run.trace[2:]]
-    whole, own = (sum(file.stat().st_size for file in image.glob("*/pages-*")) for image in (earlier[0], last))
+    whole = sum(file.stat().st_size for file in earlier[0].glob("**/pages-*"))
+    own = sum(file.stat().st_size for file in last.glob("**/pages-*") if file.stat().st_nlink == 1)
     assert 0 < own < whole / 3
     for image in earlier:
         shutil.rmtree(image)
@@ -153,7 +154,6 @@ def test_images_share_pages_and_each_stands_alone(ws):
 
 def test_old_images_make_room_for_new_ones(ws, monkeypatch):
     monkeypatch.setenv("SHEPHERD_IMAGES_MB", "0")
-    monkeypatch.setattr(images, "_TRIM_EVERY", 0)
     run = ws.open()
     commits = [run.sh("sleep 600 &").commit for _ in range(4)]
     assert "no longer" in why_no_memory(ws._history.store, commits[0])
@@ -179,7 +179,7 @@ def test_there_is_no_new_image_until_something_has_run(ws):
 def test_a_damaged_image_means_a_restart(ws, time_kept, why):
     run = ws.open()
     servers.start_python(run)
-    for file in image_of(ws, run.head).glob("*/pages-*"):
+    for file in image_of(ws, run.head).glob("**/pages-*"):
         before = file.stat()
         file.write_bytes(b"")
         os.utime(file, (before.st_atime, before.st_mtime + (-1 if time_kept else 9)))

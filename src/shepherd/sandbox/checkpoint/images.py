@@ -7,8 +7,6 @@ readers. Images hold whole memories, secrets too: they are closed to other users
 import fcntl
 import marshal
 import os
-import shutil
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -23,7 +21,6 @@ from shepherd.trace.commit import Commit, state
 from shepherd.trace.objects import load_record
 
 MAX_MEGABYTES = 8192
-_TRIM_EVERY = 20  # Seconds.
 
 
 class Images:
@@ -55,7 +52,6 @@ class Images:
     def new(self) -> Iterator[tuple[str, int]]:
         """A name and a locked directory. The lock lasts until the keeper has closed its copy too."""
         os.makedirs(self.directory, 0o700, exist_ok=True)
-        self._trim()
         os.mkdir(f"{self.directory}/{(name := os.urandom(12).hex())}", 0o700)
         fd = os.open(f"{self.directory}/{name}", os.O_RDONLY)
         try:
@@ -64,22 +60,9 @@ class Images:
         finally:
             os.close(fd)
 
-    def _trim(self) -> None:
-        """Now and then, drop the images that were used longest ago, until the rest fit in their budget."""
-        room, stamp = limits.megabytes("SHEPHERD_IMAGES_MB", MAX_MEGABYTES << 20), f"{self.directory}/.trimmed"
-        with suppress(FileNotFoundError):
-            if 0 <= time.time() - os.stat(stamp).st_mtime < _TRIM_EVERY:
-                return
-        with open(stamp, "w"), suppress(FileNotFoundError):  # Another process may be at it too.
-            folders = [entry for entry in os.scandir(self.directory) if entry.is_dir()]
-            counted = set()
-            for folder in sorted(folders, key=lambda entry: -entry.stat().st_mtime_ns):
-                if room < 0:
-                    _remove_unless_used(folder.path)
-                    continue
-                for found in (os.stat(f"{top}/{name}") for top, _, names in os.walk(folder) for name in names):
-                    room -= 0 if found.st_ino in counted else found.st_size
-                    counted.add(found.st_ino)
+    def budget(self) -> int:
+        """In bytes. A keeper enforces it, as it completes an image."""
+        return limits.megabytes("SHEPHERD_IMAGES_MB", MAX_MEGABYTES << 20)
 
     @contextmanager
     def of(self, record: processes.Report) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -144,13 +127,3 @@ def why_no_memory(store: Store, commit: Commit) -> str | None:
     """Why some of a commit's processes would not come back with their memory. `None` if all would, or it has none."""
     oid, reasons = state(commit).processes, without_memory(store, commit)
     return processes.explain(load_record(store.objects, oid), reasons) if oid and reasons else None
-
-
-def _remove_unless_used(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        with suppress(BlockingIOError):
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(path, ignore_errors=True)
-    finally:
-        os.close(fd)

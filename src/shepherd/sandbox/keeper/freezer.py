@@ -1,5 +1,6 @@
 """Inside a keeper: freeze, dump, thaw and restore the processes that commands left running."""
 
+import fcntl
 import os
 import signal
 import time
@@ -31,10 +32,10 @@ class Background:
         self._paused: set[int] = set()  # Stopped by a command, and not by us.
         self._known: set[int] = set()
         self._described: list[dict[str, Any]] = []
-        self._image: int | None = None  # The latest one's directory, which the next one shares pages with.
+        self._latest: imaging.Earlier | None = None
         self._current = False  # Whether that image holds the processes as they are.
         self._rest: _Rest | None = None
-        self._unpacked: tuple[int, int | None, imaging.Notes] | None = None
+        self._unfinished: tuple[imaging.Job, imaging.Notes] | None = None
         self._imager = imaging.Imager()
         self._clock: list[int] = []  # At the last freeze.
         self._files: list[object] | None = None  # Those in memory, if the latest image holds them and no process.
@@ -114,7 +115,7 @@ class Background:
             # To stop and continue wakes every thread. With no input and no output, the image would do just the same.
             if self._current and self._until(_ASLEEP, _RESTING):
                 self._rest = rest if (rest := self._resting(pids)) and rest.traffic == traffic else None
-        self._pack()
+        self._finish()
 
     def outdate(self) -> None:
         """Files are about to change beneath the frozen processes."""
@@ -126,35 +127,46 @@ class Background:
             time.sleep(0.0002)
         self._frozen = self._current = False
         self._paused = set()
-        self._pack()
+        self._finish()
 
     def dump(self, job: imaging.Job) -> None:
-        """Write an image into the job's directory, and close that."""
-        self._pack()
+        """Write an image, and close the job's directories."""
+        self._finish()
         self._files, self._current = None, False
+        earlier = self._latest
         try:
+            if earlier:  # Nobody deletes an image that is locked.
+                fcntl.flock(earlier.image, fcntl.LOCK_SH)
             pipes = [log.pipe for log in self._commands.logs if log.pipe]
-            notes = self._imager.dump(job, self._described, pipes)
+            notes = self._imager.dump(job, earlier, self._described, pipes)
             notes |= {"pipes": pipes, "paused": self._paused, "last": self._highest(), "clock": self._clock}
-            notes |= {"user": os.geteuid(), "volatile": volatile.save(job.image)}
+            notes |= {"user": os.geteuid(), "volatile": volatile.save(job.image, earlier and earlier.image)}
         except OSError as error:
             imaging.abandon(job.image, error)
             os.close(job.image)
+            os.close(job.cache)
             return
-        self._unpacked, self._current = (job.image, self._image, notes), self._frozen
-        self._image = os.open(".", os.O_RDONLY, dir_fd=job.image)  # The same directory, without the lock.
+        finally:
+            if earlier:
+                fcntl.flock(earlier.image, fcntl.LOCK_UN)
+        self._unfinished, self._current = (job, notes), self._frozen
+        self._follow(job.image, notes)
         if not self._frozen:
             self._files = volatile.watch()
-            self._pack()
+            self._finish()
 
-    def _pack(self) -> None:
-        """Once the processes are going again: finish the new image, and let others at it."""
-        if self._unpacked:
-            (image, earlier, notes), self._unpacked = self._unpacked, None
-            imaging.finish(image, earlier, notes)
-            if earlier is not None:
-                os.close(earlier)
-            os.close(image)
+    def _follow(self, image: int, notes: imaging.Notes) -> None:
+        if self._latest:
+            os.close(self._latest.image)
+        self._latest = imaging.Earlier(os.open(".", os.O_RDONLY, dir_fd=image), notes)  # Without the lock.
+
+    def _finish(self) -> None:
+        """Once the processes are going again: complete the new image, and let others at it."""
+        if self._unfinished:
+            (job, notes), self._unfinished = self._unfinished, None
+            imaging.finish(job, notes)
+            os.close(job.image)
+            os.close(job.cache)
 
     def _highest(self) -> int:
         return int(procfs.read("sys/kernel/ns_last_pid") or 0)
@@ -186,7 +198,7 @@ class Background:
         self._commands.sessions += self._roots()
         self._known = set(procfs.others())
         self._frozen, self._paused = bool(self._known), notes["paused"]
-        self._image = os.open(".", os.O_RDONLY, dir_fd=image)
+        self._follow(image, notes)
         return failed
 
 

@@ -12,8 +12,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
-from shepherd.sandbox.keeper import criu, groups, pages, volatile
+from shepherd.sandbox.keeper import criu, groups, volatile
 from shepherd.sandbox.keeper.groups import Part
+from shepherd.sandbox.keeper.storage import pages, room
 from shepherd.sandbox.kernel import procfs, spawning
 from shepherd.sandbox.wire import FAILURE, NOTES
 
@@ -21,13 +22,25 @@ Notes = dict[str, Any]
 
 
 class Job(NamedTuple):
-    """One dump. `hold` starts a process that stops itself, and `barred` says why some processes are to be left out."""
+    """One dump, into the directory `image` of `cache`, where all images may take `budget` bytes.
+
+    `hold` starts a process that stops itself, and `barred` says why some processes are to be left out.
+    """
 
     tool: criu.Criu | None
+    cache: int
     image: int
+    budget: int
     hold: Callable[[], int]
     watched: list[str]
     barred: dict[int, str]
+
+
+class Earlier(NamedTuple):
+    """An image that a new one shares pages with."""
+
+    image: int
+    notes: Notes
 
 
 class _Refusal(NamedTuple):
@@ -45,9 +58,13 @@ class Imager:
         self._dumps = 0
         self._described: dict[int, dict[str, Any]] = {}
         self._logs: list[str] = []
+        self._packer = pages.Packer()
+        self._earlier: Earlier | None = None
+        self._unreadable: set[Part] = set()
 
-    def dump(self, job: Job, described: list[dict[str, Any]], logs: list[str]) -> Notes:
+    def dump(self, job: Job, earlier: Earlier | None, described: list[dict[str, Any]], logs: list[str]) -> Notes:
         """Gives the `groups` that the image holds, and why each other process is `missing`."""
+        self._earlier = earlier
         self._dumps += 1
         self._described, self._logs = {one["pid"]: one for one in described}, logs
         parts = groups.parts(procfs.others(), logs)
@@ -58,7 +75,7 @@ class Imager:
         while todo:
             group, began = todo.pop(), time.monotonic()
             try:
-                done.append(self._dump(job, Part().union(*group)))
+                done.append(self._store(job, Part().union(*group)))
             except criu.Failure as error:
                 culprits = {part: why for part in group if len(group) > 1 and (why := self._trial(job, part))}
                 for part, why in (culprits or dict.fromkeys(group, str(error))).items():
@@ -91,12 +108,37 @@ class Imager:
     def _trial(self, job: Job, part: Part) -> str | None:
         """Why a part cannot be dumped even by itself."""
         try:
-            _remove(job.image, self._dump(job, part)["name"])
+            _remove(job.image, self._dump(job, part, [], lambda *_: [])["name"])
         except criu.Failure as error:
             return str(error)
         return None
 
-    def _dump(self, job: Job, pids: Part) -> Notes:
+    def _before(self, pids: Part, opened: ExitStack) -> tuple[int | None, list[int]]:
+        """A group's folder in the earlier image, and the files of pages that CRIU need not write, to judge by that."""
+        for group in self._earlier.notes["groups"] if self._earlier else ():
+            if self._earlier and not pids.isdisjoint(group["pids"]):
+                with suppress(FileNotFoundError):
+                    folder = opened.enter_context(_folder(self._earlier.image, group["name"]))
+                    return folder, [] if pids in self._unreadable else group.get("private", [])
+        return None, []
+
+    def _store(self, job: Job, pids: Part) -> Notes:
+        """Dump a group, and keep of its memory what the earlier image lacks."""
+        with ExitStack() as opened:
+            earlier, discarded = self._before(pids, opened)
+            share = job.budget * room.FILLED * len(pids) / max(len(pids), len(self._described))
+
+            def pack(folder: int, discarded: list[int]) -> list[int]:
+                return self._packer.pack(folder, earlier, discarded, share)
+
+            try:
+                return self._dump(job, pids, discarded, pack)
+            except pages.Unreadable as error:
+                if error.__cause__:
+                    self._unreadable.add(pids)
+                return self._dump(job, pids, [], pack)
+
+    def _dump(self, job: Job, pids: Part, discarded: list[int], pack: Callable[[int, list[int]], list[int]]) -> Notes:
         assert job.tool
         members = [self._described[pid] for pid in pids if pid in self._described]
         ends = {ends for one in members for ends in one["connections"]}
@@ -105,12 +147,14 @@ class Imager:
         try:
             with _folder(job.image, name) as folder, _one_tree(pids, job.hold) as (root, holder):
                 flags += ["--shell-job"] if procfs.status(root).session != root else []
+                pages.discard(folder, discarded)
                 job.tool.dump(folder, root, flags, job.watched)
-        except OSError:
+                private = pack(folder, discarded)
+        except (OSError, pages.Unreadable):
             _remove(job.image, name)
             raise
         pipes = [pipe for pipe in self._logs if any(pipe in one["pipes"] for one in members)]
-        return {"name": name, "pids": sorted(pids), "flags": flags, "holder": holder, "pipes": pipes}
+        return {"name": name, "pids": sorted(pids), "flags": flags, "holder": holder, "pipes": pipes, "private": private}
 
 
 def _shape(part: Part) -> list[object]:
@@ -150,14 +194,11 @@ def _one_tree(pids: Part, hold: Callable[[], int]) -> Iterator[tuple[int, int | 
         os.waitpid(holder, 0)
 
 
-def finish(image: int, earlier: int | None, notes: Notes) -> None:
-    """Make a new image small, and write its notes, which complete it."""
-    for group in notes["groups"]:
-        if earlier is not None:
-            with suppress(OSError), _folder(image, group["name"]) as new, _folder(earlier, group["name"]) as old:
-                pages.pack(new, old)
+def finish(job: Job, notes: Notes) -> None:
+    """Write a new image's notes, which complete it, and make room for it."""
     with suppress(OSError):
-        _write(image, NOTES, marshal.dumps(notes | {"sizes": _sizes(image)}))
+        _write(job.image, NOTES, marshal.dumps(notes | {"sizes": _sizes(job.image)}))
+    room.make(job.cache, job.image, job.budget)
 
 
 def abandon(image: int, error: OSError) -> None:

@@ -125,7 +125,7 @@ class _Keeper:
         return self._with_policies(self._background.freeze())
 
     def dump(
-        self, fds: list[int], criu: dict[str, Any] | None, bash: str, watched: list[str], barred: dict[int, str]
+        self, fds: list[int], criu: dict[str, Any] | None, bash: str, watched: list[str], barred: dict[int, str], budget: int
     ) -> None:
         def hold() -> int:
             with open(os.devnull, "r+b") as null:
@@ -133,7 +133,7 @@ class _Keeper:
 
         host, cache, image = fds
         tool = Criu(criu, host, cache) if criu else None
-        self._background.dump(imaging.Job(tool, os.dup(image), hold, watched, barred))
+        self._background.dump(imaging.Job(tool, os.dup(cache), os.dup(image), budget, hold, watched, barred))
 
     def lend(self, fds: list[int]) -> _Reply:
         return {"owners": self._loan.lend()}, []

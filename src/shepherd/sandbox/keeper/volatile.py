@@ -61,16 +61,28 @@ def sweep(mapped: Collection[bytes]) -> bool:
     return len(names) > len(unused)
 
 
-def save(image: int) -> list[_Saved]:
-    """Sockets are left out: CRIU binds again those that are in use."""
+def _is_same(path: str, name: str, image: int) -> bool:
+    with open(path, "rb") as file, open(os.open(name, os.O_RDONLY, dir_fd=image), "rb") as copy:
+        while (data := file.read(1 << 18)) == copy.read(1 << 18):
+            if not data:
+                return True
+    return False
+
+
+def _keep(path: str, name: str, image: int, earlier: int | None) -> None:
+    with suppress(OSError):
+        if earlier is not None and _is_same(path, name, earlier):
+            return os.link(name, name, src_dir_fd=earlier, dst_dir_fd=image)
+    with open(path, "rb") as file, open(os.open(name, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=image), "wb") as copy:
+        shutil.copyfileobj(file, copy)
+
+
+def save(image: int, earlier: int | None) -> list[_Saved]:
+    """Sockets are left out: CRIU binds again those that are in use. A file that is as in the `earlier` image is linked."""
     saved: list[_Saved] = []
     for path, found in (entry for entry in _all() if not stat.S_ISSOCK(entry[1].st_mode)):
         if stat.S_ISREG(found.st_mode):
-            with (
-                open(path, "rb") as file,
-                open(os.open(f"file-{len(saved)}", os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=image), "wb") as copy,
-            ):
-                shutil.copyfileobj(file, copy)
+            _keep(path, f"file-{len(saved)}", image, earlier)
         target = os.readlink(path) if stat.S_ISLNK(found.st_mode) else ""
         saved.append((path, found.st_mode, found.st_uid, found.st_gid, target))
     return saved

@@ -319,9 +319,10 @@ class Overlay(Sandbox):
                 return memory
         if not (report["same"] and mounted.image and self._images.has(mounted.image)):
             watched = [plan.root(self.start), "/tmp", self.command_environment(self.start.policy)["HOME"]]
+            job = {"criu": criu, "bash": self.bash(), "watched": watched, "barred": barred, "budget": self._images.budget()}
             try:
                 with self._images.new() as (mounted.image, image), self._images.ways() as ways:
-                    mounted.keeper.post("dump", [*ways, image], criu=criu, bash=self.bash(), watched=watched, barred=barred)
+                    mounted.keeper.post("dump", [*ways, image], **job)
             except OSError as error:
                 mounted.image = None
                 return {"why": str(error)}

@@ -1,0 +1,1 @@
+"""Inside a keeper: how process images lie on disk, and how much room they take."""

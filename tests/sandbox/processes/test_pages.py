@@ -1,0 +1,103 @@
+"""Images hold only the pages that changed, stay within their budget, and still give back every byte."""
+
+import os
+import random
+import shlex
+import sys
+
+import pytest
+import servers
+
+from shepherd.sandbox.checkpoint.images import why_no_memory
+
+pytestmark = pytest.mark.namespaces
+
+# It does the Python that it is sent, and replies with a checksum of each of its regions of memory.
+SERVER = """
+import ctypes, mmap, os, random, signal, sys, zlib
+P, rng, libc = mmap.PAGESIZE, random.Random(0), ctypes.CDLL(None)
+def region(pages, flags=mmap.MAP_PRIVATE, fd=-1):
+    made = mmap.mmap(fd, pages * P, flags)
+    made[: len(made) // (1 if fd < 0 else 2)] = rng.randbytes(len(made) // (1 if fd < 0 else 2))
+    return made
+def write(one, pages):
+    for page in rng.sample(range(len(one) // P), pages):
+        one[page * P + rng.randrange(P)] ^= 1
+def protect(one, how):
+    libc.mprotect(ctypes.byref(ctypes.c_char.from_buffer(one)), len(one), how)
+heap = region(int(20e6) // P)
+regions, hidden, children = [heap], [], []
+while True:
+    for line in open("in").read().splitlines():
+        for one in hidden:
+            protect(one, 3)
+        exec(line)
+    sums = [zlib.crc32(one) for one in regions]
+    for one in hidden:
+        protect(one, 0)
+    with open("out", "w") as out:
+        out.write(str(sums))
+"""
+CHANGES = [
+    "write(heap, 300)",
+    "write(heap, 3000)",
+    "heap.madvise(mmap.MADV_DONTNEED, rng.randrange(4000) * P, 300 * P)",
+    "heap.resize(len(heap) + 700 * P)",
+    "regions.append(region(200))",
+    "regions.append(region(200, mmap.MAP_SHARED))",
+    "regions.append(region(8, fd=os.open(sys.executable, 0)))",
+    "fd = os.memfd_create('m'); os.truncate(fd, 50 * P); regions.append(region(50, mmap.MAP_SHARED, fd))",
+    "regions.append(region(20)); hidden.append(regions[-1])",
+    "regions[1:] = [one for one in regions[1:] if one in hidden or rng.random() < 0.5]",
+    "children.append(os.fork() or signal.pause())",
+    "while children: os.kill(children[-1], 9); os.waitpid(children.pop(), 0)",
+    "os.readv(os.open('README', 0), [memoryview(heap)[rng.randrange(4000) * P :]])",
+]
+
+
+@pytest.fixture
+def run(ws):
+    servers.need_criu()
+    run = ws.open()
+    run.sh(f"mkfifo in out; {sys.executable} -Sc {shlex.quote(SERVER)} & : >in; cat out", 60)
+    return run
+
+
+def tell(run, code="pass"):
+    return run.sh(f"echo {shlex.quote(code)} >in; cat out", 60).stdout
+
+
+def megabytes(ws, run):
+    assert why_no_memory(ws._history.store, run.head) is None
+    found = map(os.lstat, ws._history.store.cache.directory.glob("overlay-*/images/**/*"))
+    return sum({one.st_ino: one.st_blocks for one in found}.values()) / 2048
+
+
+def test_every_step_comes_back_with_the_bytes_that_it_had(run):
+    rng, steps = random.Random(0), []
+    for number, change in enumerate(rng.sample(CHANGES, len(CHANGES)) + rng.sample(CHANGES, 7)):
+        steps.append((tell(run, f"for one in regions: write(one, 2)\n{change}"), run.head, change))
+        if number == len(CHANGES):
+            run = run.fork()
+    for sums, commit, change in steps:
+        fork = run.fork(at=commit)
+        assert (tell(fork), fork.restored.processes) == (sums, "memory"), change
+        fork.close()
+
+
+def test_images_grow_by_what_changed(ws, run):
+    tell(run, "regions.append(region(2000, mmap.MAP_SHARED)); open('/dev/shm/file', 'wb').write(b'x' * 2**23)")
+    first = megabytes(ws, run)
+    for _ in range(5):
+        tell(run, "write(heap, 2**20 // P); write(regions[1], 2**20 // P)")
+    assert 10 <= megabytes(ws, run) - first < 15
+
+
+def test_images_stay_within_their_budget_at_every_step(ws, run, monkeypatch):
+    monkeypatch.setenv("SHEPHERD_IMAGES_MB", "45")
+    first = run.head
+    for _ in range(8):
+        sums = tell(run, "write(heap, 2**22 // P * 2)")
+        assert megabytes(ws, run) <= 45
+    assert tell(run.fork()) == sums
+    assert "no longer in the cache" in why_no_memory(ws._history.store, first)
