@@ -70,6 +70,11 @@ def grant_options(parser: ArgumentParser, *, more: bool = False) -> None:
         group.add_argument("--read-only", action="append", default=[], metavar="DIR", help="may not write in DIR; `.`: here")
 
 
+def in_image_option(parser: ArgumentParser) -> None:
+    said = "work in the image's own working directory, not in a copy of yours; implies --system"
+    parser.add_argument("--in-image", action="store_true", help=said)
+
+
 def live_option(parser: ArgumentParser) -> None:
     parser.add_argument("--live", action="store_true", help="sync before each prompt, and apply after each step")
 

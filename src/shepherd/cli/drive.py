@@ -14,6 +14,7 @@ from shepherd.models import Model, name_of
 from shepherd.runtime import internal
 from shepherd.runtime.run import Run
 from shepherd.trace import summary
+from shepherd.trace.commit import workdir
 
 
 def options(parser: ArgumentParser) -> None:
@@ -98,7 +99,7 @@ def report(run: Run, args: Namespace) -> int:
         )
         output.note(render.changes(changed, 12, sys.stderr) + "\n")
         last = (["undo", run.name], "take them back") if is_live else (["apply", run.name], "take them into your directory")
-        render.suggest((["diff", run.name], "read the changes"), last)
+        render.suggest((["diff", run.name], "read the changes"), *[last] * (not workdir(run.head)))
     if about["status"] != "finished":
         error = run.error or ShepherdError(f"The run {run.name} was {about['status']}.")
         output.note("")

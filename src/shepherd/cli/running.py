@@ -34,6 +34,12 @@ def workspace(args: Namespace, *, warns: bool = False) -> Workspace:
 
 
 def granted(ws: Workspace, args: Namespace) -> list[Handle]:
+    if getattr(args, "in_image", False):
+        if not args.image or args.read_only or getattr(args, "live", False):
+            hint = "Give --image, and neither --read-only nor --live."
+            raise common.UsageError("--in-image works on an image's files, and on none of yours.", hint)
+        args.system = True
+        return beyond_files(ws, args)
     frozen = [ws.repo(within(ws, path), ReadOnly) for path in args.read_only]
     handles: list[Handle] = [*([] if any(one.path == ws.root for one in frozen) else [ws.repo()]), *frozen]
     return [*handles, *beyond_files(ws, args)]

@@ -9,12 +9,12 @@ from shepherd.store.objects import Batch
 from shepherd.store.store import Store
 from shepherd.store.worktree import syncs
 from shepherd.store.worktree.merge_base import common_tree, first_commit, sparing_git
-from shepherd.store.worktree.selection import Scratch, Selection
+from shepherd.store.worktree.selection import Scratch, Selection, require_users_files
 from shepherd.trace import patch as patches
 from shepherd.trace import tree
 from shepherd.trace.changes import WORK, Change, work
 from shepherd.trace.changes import changes as tree_changes
-from shepherd.trace.commit import Commit, state, work_tree
+from shepherd.trace.commit import Commit, state, work_tree, work_tree_near, workdir
 from shepherd.trace.effects import EARLIER_FILES, USERS_CHANGES, Merge, Start
 from shepherd.trace.objects import Sink, Source
 
@@ -28,6 +28,12 @@ def between(store: Store, old: Commit, new: Commit, all: bool = False) -> list[C
     found = list(tree_changes(sink, base, Selection(sink, first, all).between(base, work_tree(new))))
     store.objects.lend(sink.made(one.before.id for one in found if one.before))
     return found
+
+
+def staged(source: Source, head: Commit, old: str, new: str) -> list[Change]:
+    """What differs between two trees of volumes of the run that is at `head`."""
+    sink = Scratch(source)
+    return list(tree_changes(sink, work_tree_near(sink, head, old), work_tree_near(sink, head, new)))
 
 
 def left_out(store: Store, old: Commit, new: Commit) -> int:
@@ -49,13 +55,14 @@ def changes(store: Store, trace: Trace, all: bool) -> list[Change]:
 
 def _merge(store: Store, sink: Sink, trace: Trace, world: str, theirs: Commit, all: bool) -> tuple[str, list[Clash]]:
     """The workspace tree of `world`, the files of `trace`, with the changes of `theirs`."""
-    first, ours, start = first_commit(store, theirs), work(sink, world), trace[0].effect
+    first, ours, start = first_commit(store, theirs), work_tree_near(sink, trace.head, world), trace[0].effect
     assert isinstance(start, Start)
     base = common_tree(store, sink, [trace.head.id], theirs, first)
     wanted = sparing_git(sink, base, Selection(sink, first, all).between(base, work_tree(theirs)), work_tree(trace[0]))
     result, clashes = merge(sink, base, ours, wanted)
     closed = [change.path for change in tree_changes(sink, ours, result) if not start.policy.access(change.path)]
-    return result, clashes + [Clash(path, "changed there, and not writable here") for path in closed]
+    reason = "a merge cannot write in an image" if workdir(trace.head) else "not writable here"
+    return result, clashes + [Clash(path, f"changed there, and {reason}") for path in closed]
 
 
 def conflicts(store: Store, ours: Trace, theirs: Trace, all: bool, staged: tuple[Source, str] | None = None) -> list[Clash]:
@@ -71,6 +78,7 @@ def require_none(clashes: list[Clash]) -> None:
 
 def files_of(sink: Sink, trace: Trace, other: Commit) -> str:
     """The files of another step of a run, with the `.git` of its head and all that the user has synced."""
+    require_users_files(trace.head, "Leave out --files-only.")
     lacks = syncs.missing(sink, syncs.Since(trace.to(other)).syncs, syncs.Since(trace).syncs)
     files, clashes = syncs.carry(sink, work_tree(other), lacks, "keep")
     if clashes:
@@ -93,6 +101,8 @@ def merged(store: Store, batch: Batch, trace: Trace, world: str, effect: Merge) 
     else:
         result, clashes = _merge(store, batch, trace, world, other, effect.all)
     require_none(clashes)
+    if workdir(trace.head):  # Any change would have been a conflict.
+        return world
     top = tree.child(batch, world, WORK)
     assert top
     return tree.update(batch, world, {WORK: top._replace(id=result)})

@@ -12,7 +12,7 @@ from shepherd.store.runs import APPLIED, RunRecord, tag_text
 from shepherd.store.store import Store
 from shepherd.store.worktree import git_state
 from shepherd.trace import summary
-from shepherd.trace.commit import Commit, state, work_tree
+from shepherd.trace.commit import Commit, state, work_tree, workdir
 from shepherd.trace.objects import load_record
 
 _TASK = {"transcript": "conversation", "process": "task from its parked process", "replay": "task by replay of its body"}
@@ -161,7 +161,7 @@ def daily(history: History, record: RunRecord) -> dict[str, Any]:
         given = store.commit(last["commit"])
         is_whole = last.get("head", given.id) == given.id and not diffs.between(store, given, trace.head)
         applied = "yes" if is_whole else "partly"
-    elif work_tree(history.first(record)) != work_tree(trace.head):
+    elif not workdir(trace.head) and work_tree(history.first(record)) != work_tree(trace.head):
         applied = "no"
     about = {"prompt": prompts.first_text(history, record), "branch": top and git_state.GitState(files, top).branch}
     return about | {"applied": applied, "live": record.info.live, "held": list(record.info.held)}

@@ -142,10 +142,15 @@ class Workspace:
     # Runs
 
     def open(self, *granted: Handle, name: str | None = None, tags: Mapping[str, Tag] | None = None) -> Run:
-        """A run with no task, which the caller drives. Unless a directory is granted, the whole root is."""
+        """A run with no task, which the caller drives. Unless a directory is granted, the whole root is.
+
+        With `System` and no directory, it works in an image's own working directory, if that holds anything.
+        """
         if wrong := [one for one in granted if not isinstance(one, Handle)]:
             raise ShepherdError(f"{wrong[0]!r} is not a handle.", "Pass ws.repo(...); name the run with name=...")
-        granted += () if any(isinstance(one, GitRepo) for one in granted) else (self.repo(),)
+        in_image = self._image and any(isinstance(one, System) for one in granted)
+        if not any(isinstance(one, GitRepo) for one in granted):
+            granted += () if in_image and creating.has_own_files(self._session, str(self._image)) else (self.repo(),)
         return self._create(
             name, granted, Binding(handlers=handlers.current()), tags=checked_tags({} if tags is None else tags)
         )

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from shepherd.trace import changes, codec
 from shepherd.trace.changes import Change
-from shepherd.trace.effects import Effect
+from shepherd.trace.effects import Effect, Start
 from shepherd.trace.messages import Usage
 from shepherd.trace.objects import Links, Sink, Source, encode_record, load_record
 from shepherd.trace.outcomes import Outcome, Reply
+from shepherd.trace.workdir import Workdir
 
 
 class State(NamedTuple):
@@ -105,7 +106,8 @@ class Commit:
 
     def read(self, path: str | os.PathLike[str]) -> bytes:
         """A file as it was after this step."""
-        return changes.read(self._source, work_tree(self), path)
+        own = workdir(self)
+        return changes.read(self._source, work_tree(self), os.fspath(path).removeprefix(f"{own.path}/") if own else path)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Commit) and self.id == other.id
@@ -146,8 +148,29 @@ def data(commit: Commit) -> dict[str, Any]:
     return commit._data
 
 
+def workdir(commit: Commit) -> Workdir | None:
+    """Set if the run's files are its image's, and not the user's."""
+    return Workdir(**commit._data["workdir"]) if "workdir" in commit._data else None
+
+
 def work_tree(commit: Commit) -> str:
-    return changes.work(commit._source, commit._data["state"]["tree"])
+    """The files that paths are relative to."""
+    own = workdir(commit)
+    return own.tree if own else changes.work(commit._source, commit._data["state"]["tree"])
+
+
+def work_tree_near(sink: Sink, commit: Commit, world: str) -> str:
+    """The same, in another tree of volumes of that commit's run."""
+    own = workdir(commit)
+    return own.moved(sink, state(commit).tree, world).tree if own else changes.work(sink, world)
+
+
+def workdir_after(sink: Sink, parent: Commit | None, effect: Effect, world: str) -> Workdir | None:
+    if isinstance(effect, Start):
+        return Workdir.of(sink, effect, world)
+    assert parent
+    own = workdir(parent)
+    return own and own.moved(sink, state(parent).tree, world)
 
 
 def asked(commit: Commit) -> Effect:
@@ -184,6 +207,9 @@ def write_commit(
         "state": {key: value for key, value in after._asdict().items() if value},
         "origin": {key: value for key, value in by._asdict().items() if value is not None},
     }
+    if own := workdir_after(sink, parent, effect, after.tree):
+        record["workdir"] = own._asdict()
+        links.trees.append(own.tree)
     if issued is not None and issued != effect:
         record["asked"] = codec.encode(issued, sink, links)
     return sink.put(encode_record(record, links)), record

@@ -189,7 +189,7 @@ def test_with_no_directory_granted_commands_work_in_the_images_own_files(root, i
         run.write("/app/x", "x\n")
         assert run.fork().sh("ls . /tmp; cat /logs/out").stdout == ".:\nmoved\nx\n\n/tmp:\ngiven\n"
         assert run.fork(at=0).sh("ls . /tmp /logs").stdout == ".:\ndata\n\n/tmp:\nt\n"
-        assert run.changes() == []
+        assert [change.path for change in run.changes()] == ["data/given", "moved/given", "x"]
 
 
 @task

@@ -8,6 +8,7 @@ from shepherd.cli import common, output, render, running
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--name", help="the run's name")
     common.tag_option(parser)
+    common.in_image_option(parser)
     common.grant_options(parser)
     common.sandbox_options(parser, image=True)
 

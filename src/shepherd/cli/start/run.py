@@ -33,6 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--approve", action="store_true", help="show the diff of each write, and ask before it lands")
     common.tag_option(parser)
     common.live_option(parser)
+    common.in_image_option(parser)
     budgets = parser.add_argument_group("budgets (by default: none)")
     budgets.add_argument("--max-steps", type=common.positive(int), metavar="N")
     budgets.add_argument("--max-tokens", type=common.positive(int), metavar="N")
@@ -102,7 +103,7 @@ def _from_prompt(ws: Workspace, args: Namespace) -> _Call:
 def _from_file(ws: Workspace, args: Namespace) -> _Call:
     """Its signature holds its grants. A handle that is given no value gets all that the signature allows."""
 
-    if args.network or args.system or args.read_only:
+    if args.network or args.system or args.read_only or args.in_image:
         raise UsageError("A task's grants are in its signature.", "Narrow one with --arg, as in --arg repo=src.")
     task, given = _load(args.what), common.pairs("--arg", args.arg)
     parameters = signature_of(task).parameters

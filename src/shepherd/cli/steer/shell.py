@@ -11,6 +11,7 @@ from shepherd.cli.steer.exec import show
 from shepherd.errors import ShepherdError
 from shepherd.runtime.run import Run
 from shepherd.trace import export, summary
+from shepherd.trace.commit import workdir
 
 _UNFINISHED = ("unexpected end of file", "unexpected EOF", "delimited by end-of-file")
 
@@ -50,7 +51,8 @@ def run(args: Namespace) -> None:
         here.discard()
         output.note(f"No file changed, so {name} was discarded.", "dim")
     elif changed and not args.json:
-        render.suggest((["diff", here.name], "read the changes"), (["apply", here.name], "take them into your directory"))
+        taking = [] if workdir(here.head) else [(["apply", here.name], "take them into your directory")]
+        render.suggest((["diff", here.name], "read the changes"), *taking)
 
 
 def _read(prompt: str) -> str:

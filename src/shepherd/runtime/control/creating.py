@@ -16,6 +16,7 @@ from shepherd.store import location, migrate
 from shepherd.store.objects import Batch
 from shepherd.store.runs import How, InfoChange, RunInfo, RunRecord, Source, new_run_id
 from shepherd.store.worktree.snapshot import snapshot
+from shepherd.trace import tree as trees
 from shepherd.trace.commit import Commit, Origin, State, write_commit
 from shepherd.trace.effects import Start
 from shepherd.trace.outcomes import Returned
@@ -24,6 +25,13 @@ from shepherd.trace.outcomes import Returned
 def load_image(session: Session, batch: Batch, source: str) -> dict[str, Any]:
     """`Start.image`, for a path or a name in a registry."""
     return unpack.load(session.history.store, batch, unpack.locate(source), session.progress) | {"source": source}
+
+
+def has_own_files(session: Session, source: str) -> bool:
+    """Whether the workspace, mounted at an image's working directory, would hide anything."""
+    with session.history.store.batch() as batch:
+        image = load_image(session, batch, source)
+        return image["workdir"] != "/" and trees.inside(trees.lookup(batch, image["tree"], image["workdir"])) != trees.EMPTY
 
 
 def from_directory(

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
+from shepherd.history import diffs
 from shepherd.runtime.replay.playback import inside
-from shepherd.trace import changes
 from shepherd.trace.commit import State, origin, state
 from shepherd.trace.effects import TaskCall
 from shepherd.trace.outcomes import Outcome
@@ -50,8 +50,8 @@ class NestedCall:
         with self._recorder.turn:
             self._caller.check()
             self._recorder.come_back()
-            batch, trees = self._recorder.batch, (self._began[1].tree, self._recorder.settle().tree)
-            changed = list(changes.changes(batch, *(changes.work(batch, tree) for tree in trees)))
+            after = self._recorder.settle().tree
+            changed = diffs.staged(self._recorder.batch, self._recorder.trace.head, self._began[1].tree, after)
         return outcome._bound(lambda: changed)
 
     def rewind(self) -> State | None:

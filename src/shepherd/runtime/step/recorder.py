@@ -16,7 +16,7 @@ from shepherd.runtime.tasks.handlers import Handler, dispatch
 from shepherd.sandbox.base import MOVE_AT_MOST, Backend
 from shepherd.store.database import disk_error
 from shepherd.store.store import Store
-from shepherd.trace import changes, codec, tree
+from shepherd.trace import codec, tree
 from shepherd.trace.commit import Commit, Origin, State, state, write_commit
 from shepherd.trace.effects import EditFile, Effect, Finish, Merge, ReadFile, Say, Shell, Start, WriteFile
 from shepherd.trace.grants import Policy
@@ -114,9 +114,8 @@ class Recorder:
                     self.sandbox.restore(self.batch, state(same), self.store.anchor(same.id))
                 outcome: Outcome = same.outcome if same else inside(chosen) if inside else self._in_sandbox(chosen, actor)
                 reached.update(() if same else _contact(outcome))
-                after = self._capture().tree
-                trees = changes.work(self.batch, before), changes.work(self.batch, after)
-                return (own := outcome._bound(lambda: changes.changes(self.batch, *trees)))
+                after, head = self._capture().tree, self.trace.head
+                return (own := outcome._bound(lambda: diffs.staged(self.batch, head, before, after)))
 
             def undo() -> None:
                 if rewind and called:

@@ -16,8 +16,9 @@ from shepherd.store.files.scan import MAX_DEPTH
 from shepherd.store.objects import Batch
 from shepherd.store.runs import TRANSITIONS, RunInfo, RunRecord
 from shepherd.store.store import Store
+from shepherd.store.worktree.selection import Scratch
 from shepherd.trace import changes, codec, tree
-from shepherd.trace.commit import Commit, Origin, State, asked, data, origin, state
+from shepherd.trace.commit import Commit, Origin, State, asked, data, origin, state, work_tree, workdir_after
 from shepherd.trace.effects import ModelCall, Start
 from shepherd.trace.grants import within
 from shepherd.trace.messages import Conversation, Message, decode_message
@@ -157,6 +158,10 @@ class Vetting:
         for top in filter(None, (after.tree, by.before)):
             self._volumes(top)
         _require(after.tree, f"{name} has no files")
+        if "workdir" in record or (parent and "workdir" in data(parent)):  # Or `diff` would show what the run does not hold.
+            own = workdir_after(Scratch(self._batch), parent, commit.effect, after.tree)
+            is_true = own and record.get("workdir") == own._asdict() and own.tree in listed["trees"]
+            _require(is_true and not self._weigh(work_tree(commit)).hides, f"{name} misstates its files")
         if isinstance(start := commit.effect, Start):
             for path in (start.root, *start.outside):  # These become mount points.
                 plain = path == posixpath.normpath(path) and path.startswith("/") and path[1:2] != "/" and "\0" not in path

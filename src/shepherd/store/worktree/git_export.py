@@ -17,7 +17,7 @@ from shepherd.store.worktree import git_notices, git_state
 from shepherd.store.worktree.git_command import Git, git_in, write
 from shepherd.store.worktree.git_edits import EditFinder, Edits, recorded
 from shepherd.store.worktree.git_state import GitState, Recorded
-from shepherd.store.worktree.selection import Selection
+from shepherd.store.worktree.selection import PATCH, Selection, require_users_files
 from shepherd.trace import changes, tree
 from shepherd.trace.commit import Commit, work_tree
 from shepherd.trace.objects import Source
@@ -75,6 +75,7 @@ def export(
     store: Store, root: Path, trace: Sequence[Commit], branch: str, message: Callable[[Commit], str], all: bool, force: bool
 ) -> dict[int, str]:
     """Gives the Git commit of each step that has one. Step 0 has one if the user had uncommitted changes."""
+    require_users_files(trace[-1], PATCH)
     with git_in(root, store.directory) as git, store.batch() as batch:
         ref, first = _new_ref(git, branch), recorded(batch, trace[0], trace[0])
         if not force:

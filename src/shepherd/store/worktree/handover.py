@@ -14,7 +14,7 @@ from shepherd.store.store import Store
 from shepherd.store.worktree import git_notices, hazards, swap, syncs
 from shepherd.store.worktree.git_edits import EditFinder, Edits, recorded
 from shepherd.store.worktree.merge_base import common_tree, sparing_git
-from shepherd.store.worktree.selection import GIT, Selection
+from shepherd.store.worktree.selection import GIT, PATCH, Selection, require_users_files
 from shepherd.store.worktree.snapshot import scan_directory
 from shepherd.trace import tree
 from shepherd.trace.commit import Commit, work_tree
@@ -56,6 +56,7 @@ class Handover:
     """
 
     def __init__(self, store: Store, batch: Batch, root: Path, run: str, trace: Sequence[Commit], all: bool) -> None:
+        require_users_files(trace[-1], PATCH)
         self.store, self.batch, self.root, self.trace, self.name = store, batch, root, trace, APPLIED + run
         self.steps, self.previous, self._all = syncs.Since(trace), store.root(self.name), all
         self.record: dict[str, Any] = load_record(batch, self.previous) if self.previous else {}

@@ -6,15 +6,17 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from shepherd.errors import ShepherdError
 from shepherd.store.ignore import Index, Rules
 from shepherd.store.location import NAME
-from shepherd.trace import changes, tree
-from shepherd.trace.commit import Commit, state
+from shepherd.trace import tree
+from shepherd.trace.commit import Commit, work_tree, workdir
 from shepherd.trace.effects import Start
 from shepherd.trace.objects import Sink, Source, object_id
 from shepherd.trace.tree import EMPTY, Entry
 
 GIT = b".git"
+PATCH = "`shepherd diff` gives its work as a patch. To work on your files, grant a directory."
 _Read = Callable[[bytes], bytes]
 
 
@@ -43,6 +45,11 @@ class Scratch:
         return oid in self._new or self._source.has(oid)
 
 
+def require_users_files(commit: Commit, hint: str) -> None:
+    if own := workdir(commit):
+        raise ShepherdError(f"The run works in its image's {own.path}, and has none of your files.", hint)
+
+
 def _on_disk(directory: Path, name: bytes) -> bytes:
     with suppress(OSError):
         if (path := directory / os.fsdecode(name)).is_file():
@@ -61,17 +68,17 @@ class Selection:
         self._excludes = excludes
         assert isinstance(first.effect, Start)
         self._sink, self._start, self._everything = sink, first.effect, everything
-        self._root, self._world = root or Path(self._start.root), state(first).tree
+        self._root, self._first, self._in_image = root or Path(self._start.root), work_tree(first), bool(workdir(first))
 
     def between(self, old: str, new: str) -> str:
         """The tree `old`, with those of the changes to `new` that count."""
         rules = Rules()
         top = next((path for path in (self._root, *self._root.parents) if os.path.lexists(path / ".git")), self._root)
-        for name in self._root.relative_to(top).parts:
+        for name in () if self._in_image else self._root.relative_to(top).parts:
             rules, top = self._entered(rules, top, None).inside(os.fsencode(name)), top / name
         if rules.covered:  # The enclosing repository ignores the whole workspace, and so has no say in it.
             rules = Rules()
-        return self._directory(".", changes.work(self._sink, self._world), old, new, rules, rules)
+        return self._directory(".", self._first, old, new, rules, rules)
 
     def _in_tree(self, directory: str, name: bytes) -> bytes:
         entry = tree.lookup(self._sink, directory, name)
@@ -84,7 +91,7 @@ class Selection:
         read: _Read = partial(_on_disk, path) if directory is None else partial(self._in_tree, directory)
         if os.path.lexists(path / ".git") if directory is None else tree.child(self._sink, directory, GIT):
             git: _Read = lambda name: read(b".git/" + name)  # noqa: E731
-            if (link := read(GIT)).startswith(b"gitdir:") and b"\0" not in link:
+            if (link := read(GIT)).startswith(b"gitdir:") and b"\0" not in link and not self._in_image:
                 git = partial(_on_disk, path / os.fsdecode(link[7:].strip()))
             common = git(b"commondir").strip() or b"."
             rules = rules.repository(self._excludes + b"\n" + git(common + b"/info/exclude"), Index(partial(git, b"index")))
@@ -92,7 +99,7 @@ class Selection:
 
     def _directory(self, path: str, first: str, old: str, new: str, was: Rules, now: Rules) -> str:
         """`first` is the directory at step 0. `was` are the rules of the old tree, and `now` those of the new."""
-        sink, seen = self._sink, self._start.policy.access(path) is not None
+        sink, seen = self._sink, self._in_image or self._start.policy.access(path) is not None
         was = self._entered(was, self._root / path, old if seen else None)
         now = self._entered(now, self._root / path, new if seen else None)
         edits: dict[bytes, Entry | None] = {}

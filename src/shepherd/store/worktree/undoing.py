@@ -11,7 +11,7 @@ from shepherd.store.store import Store
 from shepherd.store.worktree import swap, syncs
 from shepherd.store.worktree.handover import Handover
 from shepherd.trace.changes import Change, changes, same_content
-from shepherd.trace.commit import Commit
+from shepherd.trace.commit import Commit, workdir
 from shepherd.trace.objects import load_record
 
 _CONFLICT = "You have since changed what the prompt wrote"
@@ -30,6 +30,8 @@ def _write(both: Handover, given: str, head: str, whole: str) -> Written:
 
 def take_out(store: Store, root: Path, run: str, trace: Sequence[Commit], step: int) -> Written:
     """Take out what the user was given of the steps after `step`. Nothing else of the run's is applied."""
+    if workdir(trace[-1]):
+        return [], None
     with swap.locked(store, root) as batch:
         last = store.root(APPLIED + run)
         both = Handover(store, batch, root, run, trace, bool(last and load_record(batch, last).get("all")))
