@@ -51,6 +51,9 @@ class Backend(Protocol):
         `user` is the `Sandbox.user` of the run that it continues, if there is one.
         """
 
+    def close(self) -> None:
+        """Let go of what was made ahead of time. Every sandbox is down."""
+
 
 class Service(Protocol):
     """Something of the driver's that listens in a run's network, which is new each time the sandbox comes up."""

@@ -75,6 +75,12 @@ class Keeper:
         with suppress(OSError):
             self._channel.shutdown(socket.SHUT_RDWR)
 
+    def wait_for_end(self) -> None:
+        """Until the keeper has exited, if this is a channel on which it says nothing."""
+        with suppress(OSError):
+            self._channel.settimeout(5)
+            self._channel.recv(1)
+
     def close(self) -> None:
         self.abort()
         self._channel.close()
@@ -87,7 +93,6 @@ class Keepers:
         self._channel = channel
         self._lock = threading.RLock()
         self._spares: list[Keeper] = []
-        self._taken = 0
 
     def _send(self, request: dict[str, Any], fds: Sequence[int]) -> None:
         with self._lock:
@@ -102,13 +107,12 @@ class Keepers:
     def keeper(self) -> Keeper:
         """A keeper whose namespaces were, if possible, made ahead of time."""
         with self._lock:
-            self._taken += 1
             return self._spares.pop(0) if self._spares else Keeper(self._ask_for("keeper"))
 
     def prepare(self, home: Callable[[], dict[str, Any]]) -> None:
-        """Have the next keepers made, while the caller continues. With two, one is ready even for forks in a row."""
+        """Have the next keeper made, while the caller continues."""
         with self._lock:
-            while len(self._spares) < (2 if self._taken > 3 else 1):
+            if not self._spares:
                 self._spares.append(spare := Keeper(self._ask_for("keeper")))
                 spare.post("warm", home=home())
 

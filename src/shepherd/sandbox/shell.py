@@ -24,6 +24,8 @@ _IF_LOST = (
 )
 # Before bash 4, as on macOS, `declare -p` gives declarations only of the variables that it is given by name.
 _BY_NAME = "builtin declare -p " + " ".join(f'"${{!{letter}@}}"' for letter in string.ascii_letters + "_")
+# A shell that is started ahead of its command has a pipe as its input, and waits there.
+_IF_EARLY = "if [[ -p /dev/stdin ]]; then read -r __sp_go || { __sp_saved=1; exit 1; }; exec </dev/null; SECONDS=0; fi; "
 # $1 is the exchange directory and $2 the root. It is all one line, so errors count from line 1.
 _SCRIPT = (
     '__sp_x=$1 __sp_root=$2 __sp_cwd=$3; set --; declare -p >"$__sp_x/dump"; '
@@ -32,6 +34,7 @@ _SCRIPT = (
     r"""builtin printf '\0%s\0%s\0' "$SHELLOPTS" "$PWD"; builtin set +euxv; builtin unset __sp_command; """
     r"""builtin declare -p; builtin printf '\0%s\0' "${BASHOPTS-}"; builtin declare -f; """
     r"""builtin alias -p; builtin umask -p; builtin printf '\0'; } >>"$__sp_x/dump" 2>/dev/null; }; """
+    f"{_IF_EARLY}"
     "__sp_command=$(<\"$__sp_x/command\"); trap '{ __sp_save; } 2>/dev/null' EXIT; "
     '. "$__sp_x/state" 2>/dev/null; [[ -z $__sp_cwd ]] || builtin cd -- "$__sp_root/$__sp_cwd" || exit; '
     f"{_IF_LOST}"

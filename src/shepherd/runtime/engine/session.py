@@ -117,6 +117,7 @@ class Session:
     def close(self) -> None:
         """Its runs' drivers must have closed."""
         if self.has_driven:
+            self.backend.close()
             janitor.later(lambda: budget.enforce(self.history.store.cache))
             janitor.wait()
         if "parking" in vars(self):

@@ -92,9 +92,8 @@ def _survey(caches: Path, needs: Needs) -> tuple[list[_Unit], set[Path], list[Pa
     for overlay, current in _overlays(caches):
         for scratch in children(overlay / "live"):
             if Lock(scratch).taken():
-                in_use.add(scratch)
-                with suppress(FileNotFoundError):  # Its run is going down.
-                    in_use.update(overlay / name for name in (scratch / "layers").read_text().split())
+                with suppress(FileNotFoundError):  # It is a spare, or its run is going down. Its lock keeps it.
+                    in_use.update([scratch, *(overlay / name for name in (scratch / "layers").read_text().split())])
         for anchor in children(overlay / "anchors") if current else ():
             with suppress(OSError, ValueError, TypeError, IndexError):
                 stack = json.loads(anchor.read_bytes())

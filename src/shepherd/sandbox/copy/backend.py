@@ -24,7 +24,7 @@ from shepherd.sandbox.base import Entrance, Sandbox
 from shepherd.sandbox.cache import budget
 from shepherd.sandbox.checkpoint import processes
 from shepherd.sandbox.copy.pool import Pool, Slot, work_place
-from shepherd.sandbox.keeper import mounts
+from shepherd.sandbox.keeper import narrowing, stage
 from shepherd.sandbox.kernel import spawning
 from shepherd.sandbox.launcher import Keeper
 from shepherd.sandbox.rootfs import host, settings
@@ -80,6 +80,9 @@ class CopyBackend:
 
     def enforcement(self, start: Start, user: str | None = None) -> dict[str, Any]:
         return confine.enforcement(start, unenforced=self.unenforced)
+
+    def close(self) -> None:
+        """Its pool is kept for the next process."""
 
 
 def _plain(batch: Batch, start: Start, world: str) -> str:
@@ -147,7 +150,7 @@ class Copy(Sandbox):
                 checkout.remove(path)
                 os.mkdir(path, 0o700)
             os.mkdir(self._settings_directory)
-            mounts.write_files(self._settings_directory, self._settings.files(self._settings_directory))
+            stage.write_files(self._settings_directory, self._settings.files(self._settings_directory))
             self._keeper = _new_keeper(places, slot.fd)
             if not self._serving:  # Services outlast a restore, as a task's process is confined to their ports.
                 self._came_up()
@@ -218,7 +221,7 @@ class Copy(Sandbox):
             if os.path.realpath(target) != target:
                 raise ShepherdError(f"The granted path {path} goes through a symbolic link.", "Grant where it leads.")
             if not os.path.exists(target):
-                mounts.make_missing(target)
+                narrowing.make_missing(target)
             paths.append((target, writable))
         # The loopback is the host's, so even a run's own server is reached only at a port that the grant names.
         ports = [int(found[1]) for name in policy.hosts if (found := _LOOPBACK_PORT.fullmatch(name))]

@@ -8,7 +8,7 @@ import stat
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from shepherd.sandbox.keeper.watchdog import Watch, kill_session
 from shepherd.sandbox.kernel.spawning import Spawn
@@ -71,6 +71,15 @@ class Log:
         self.pipe = ""
 
 
+class _Waiting(NamedTuple):
+    """A shell that was started ahead of its command. It goes on once it has read a line from `gate`."""
+
+    how: tuple[Spawn, list[str], dict[str, str]]
+    pid: int
+    gate: int
+    readers: list[int]
+
+
 class Commands:
     """A keeper's event loop. `spool` is a directory of the driver's; `exchange` is one that commands see."""
 
@@ -83,6 +92,7 @@ class Commands:
         self.watch = Watch()
         self._ended: dict[int, int] = {}
         self._count = 0
+        self._waiting: _Waiting | None = None
         self._wake, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -160,6 +170,39 @@ class Commands:
                     os.killpg(pid, signal.SIGKILL)
         return self._ended.pop(pid), timed_out
 
+    def expect(self, start: Spawn, argv: list[str], env: dict[str, str]) -> None:
+        """Start a shell, which `run` takes if it is asked for the very same."""
+        stdin, gate = os.pipe()
+        try:
+            pid, readers = _launch(start, argv, env, stdin)
+        except OSError:
+            os.close(gate)
+            raise
+        self._waiting, self._ended[pid] = _Waiting((start, argv, env), pid, gate, readers), -1
+
+    def dismiss(self) -> None:
+        """End the waiting shell, if there is one."""
+        waiting, self._waiting = self._waiting, None
+        if waiting:
+            if self._ended.pop(waiting.pid) < 0:
+                os.kill(waiting.pid, signal.SIGKILL)
+                os.waitpid(waiting.pid, 0)
+            for fd in (waiting.gate, *waiting.readers):
+                os.close(fd)
+
+    def _begin(self, start: Spawn, argv: list[str], env: dict[str, str], files: dict[str, bytes]) -> tuple[int, list[int]]:
+        """The command's id, and the pipes of its output."""
+        for name, data in files.items():
+            self._leave(name, data)
+        if (waiting := self._waiting) and waiting.how == (start, argv, env):
+            with suppress(BrokenPipeError):  # Something has killed it.
+                os.write(waiting.gate, b"\n")
+                os.close(waiting.gate)
+                self._waiting = None
+                return waiting.pid, waiting.readers
+        self.dismiss()
+        return _launch(start, argv, env, os.open(os.devnull, os.O_RDONLY))
+
     def run(
         self,
         start: Spawn,
@@ -174,21 +217,12 @@ class Commands:
         """Run a command to its end. It finds `files` in the exchange directory, and may leave `collect`."""
         self._count += 1
         self.watch.hold_to(limits)
-        for name, data in files.items():
-            self._leave(name, data)
-        pipes = [os.pipe(), os.pipe()]
+        pid, readers = self._begin(start, argv, env, files)
+        self.sessions.append(pid)
         streams = [Stream(self.spool, f"{self._count}.{name}", max_output) for name in ("out", "err")]
-        fds = [os.open(os.devnull, os.O_RDONLY), pipes[0][1], pipes[1][1]]
-        for (reader, _), stream in zip(pipes, streams, strict=True):
-            os.set_blocking(reader, False)
-            self.streams[reader] = stream
-        try:
-            self.sessions.append(pid := start(argv, env, fds))
-        finally:
-            for fd in fds:
-                os.close(fd)
+        self.streams |= zip(readers, streams, strict=True)
         code, timed_out = self.wait(pid, timeout)
-        for (reader, _), stream, name in zip(pipes, streams, ("stdout", "stderr"), strict=True):
+        for reader, stream, name in zip(readers, streams, ("stdout", "stderr"), strict=True):
             if self.streams.get(reader) is stream:
                 self._drain(reader)
             if self.streams.get(reader) is stream:  # A background process has the other end.
@@ -224,3 +258,20 @@ class Commands:
                 if stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_COLLECTED:
                     return file.read(status.st_size)
         return None
+
+
+def _launch(start: Spawn, argv: list[str], env: dict[str, str], stdin: int) -> tuple[int, list[int]]:
+    """Start a program, and close `stdin`. Gives its id, and the pipes of its output."""
+    readers, writers = zip(os.pipe(), os.pipe(), strict=True)
+    try:
+        pid = start(argv, env, [stdin, *writers])
+    except BaseException:
+        for fd in readers:
+            os.close(fd)
+        raise
+    finally:
+        for fd in (stdin, *writers):
+            os.close(fd)
+    for fd in readers:
+        os.set_blocking(fd, False)
+    return pid, list(readers)

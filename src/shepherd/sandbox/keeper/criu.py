@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from shepherd.sandbox.keeper import mounts
+from shepherd.sandbox.keeper import stage
 from shepherd.sandbox.kernel import linux, procfs, spawning
 
 PROBE = "criu.kdat"  # What CRIU found out about the kernel. Finding it again takes 100 ms.
@@ -104,7 +104,7 @@ def _reason(log: str, code: int) -> str:
 @contextmanager
 def scratch() -> Iterator[str]:
     """A directory on a tmpfs that is ours alone, for as long as the run's processes are frozen."""
-    os.mkdir(path := f"{mounts.EXCHANGE}/{os.urandom(8).hex()}", 0o700)
+    os.mkdir(path := f"{stage.EXCHANGE}/{os.urandom(8).hex()}", 0o700)
     try:
         yield path
     finally:

@@ -15,7 +15,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from shepherd.sandbox.keeper import mounts
+from shepherd.sandbox.keeper import narrowing
 from shepherd.sandbox.kernel import landlock, linux, spawning
 
 _T = TypeVar("_T")
@@ -79,8 +79,8 @@ class Jail:
         self._build()
 
     def _build(self) -> None:
-        self._thread, self._root_fd = _threaded(self._confine, spare=not mounts.current["image"])
-        self._capable, self._body = True, None if mounts.current["image"] else (self._thread, self._root_fd)
+        self._thread, self._root_fd = _threaded(self._confine, spare=not narrowing.current["image"])
+        self._capable, self._body = True, None if narrowing.current["image"] else (self._thread, self._root_fd)
         paths = [os.path.normpath(f"{self._root}/{path}") for path in self._policy["paths"]] if self._narrower else []
         self._granted = {path: os.open(path, os.O_PATH) for path in paths}
 
@@ -98,32 +98,32 @@ class Jail:
             os.close(fd)
 
     def _confine(self) -> int:
-        root, policy, plan = self._root, self._policy, mounts.current
+        root, policy, plan = self._root, self._policy, narrowing.current
         linux.unshare(linux.NEWNS if self._narrower else linux.FS)
         if self._narrower:
             if plan["policy"]["system"] and not policy["system"]:
-                mounts.freeze_system()
+                narrowing.freeze_system()
             self._narrow(root, python=not plan["image"])
         self.namespace = os.readlink("/proc/thread-self/ns/mnt")
         os.chdir(root)
         linux.prctl(linux.NO_NEW_PRIVILEGES, 1)
         if "files" in landlock.covers():
             granted = [f"{root}/{path}" for path, writable in policy["paths"].items() if writable]
-            writable = ["/dev", "/proc", "/run", *mounts.scratch_places(), *plan["outside"], *granted]
+            writable = ["/dev", "/proc", "/run", *narrowing.scratch_places(), *plan["outside"], *granted]
             landlock.restrict(None, ["/"] if policy["system"] else writable, scopes=0)
         return os.open("/", os.O_PATH)
 
     def _narrow(self, root: str, *, python: bool) -> None:
-        own = {name: f"{root}/{name}" for name in mounts.current["own_python"]}
-        mounts.restrict("", root, self._policy, own if python else None)
+        own = {name: f"{root}/{name}" for name in narrowing.current["own_python"]}
+        narrowing.restrict("", root, self._policy, own if python else None)
 
     def _beside_image(self) -> int:
         """A body runs on the host's Python, and so sees the host's system even where commands see an image."""
         linux.unshare(linux.FS)
-        linux.setns(mounts.current["host_view"], linux.NEWNS)
+        linux.setns(narrowing.current["host_view"], linux.NEWNS)
         if self._narrower:
             linux.unshare(linux.NEWNS)
-            self._narrow(mounts.current["host_root"], python=True)
+            self._narrow(narrowing.current["host_root"], python=True)
         return os.open("/", os.O_PATH)
 
     @property

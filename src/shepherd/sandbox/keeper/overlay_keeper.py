@@ -3,6 +3,7 @@
 Once it has entered the run's root it can import nothing, so all that it needs is imported here.
 """
 
+import errno
 import fcntl
 import os
 import socket
@@ -11,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from shepherd.sandbox import wire
-from shepherd.sandbox.keeper import clock, imaging, jail, mounts, owners, volatile
+from shepherd.sandbox.keeper import clock, hostview, imaging, jail, mounts, owners, stage, volatile
 from shepherd.sandbox.keeper.commands import Commands
 from shepherd.sandbox.keeper.criu import Criu, spawn_capable
 from shepherd.sandbox.keeper.freezer import Background
@@ -20,7 +21,8 @@ from shepherd.sandbox.kernel import linux
 
 _SET_INTERFACE_FLAGS = 0x8914
 _TMPFS_SIZE = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2  # What the kernel gives a new one.
-_POSTED = ("dump", "thaw", "warm")  # These have no reply: the driver continues meanwhile.
+_POSTED = ("warm", "arrange", "expect", "dump", "thaw")  # These have no reply: the driver continues meanwhile.
+_LEAVE_SHELL = ("run", "entrance", "volumes")  # Any other request would take a waiting shell for one of the run's processes.
 _Reply = tuple[dict[str, Any], list[int]]
 
 
@@ -33,6 +35,7 @@ class _Keeper:
         self._jails: dict[str, Jail] = {}
         self._policies: dict[str, dict[str, Any]] = {}  # Each jail's, by its mount namespace.
         self._failure: OSError | None = None
+        self._is_up = False
         self._last_pid: int | None = None
         self._memory = _TMPFS_SIZE
         with suppress(OSError):  # The run's /proc/sys is read-only.
@@ -44,7 +47,7 @@ class _Keeper:
             with suppress(OSError), open("/proc/sys/net/ipv4/ip_unprivileged_port_start", "w") as setting:
                 setting.write("0")  # The network is the run's own, so port 80 is too.
             self._network = os.open("/proc/self/ns/net", os.O_RDONLY)
-            mounts.prepare()
+            stage.prepare()
             jail.prepare()
         except OSError as error:
             self._failure = error
@@ -57,9 +60,9 @@ class _Keeper:
         return found
 
     def warm(self, fds: list[int], home: dict[str, Any]) -> None:
-        with suppress(OSError):  # `mount` tries again, and knows what to do if it fails.
+        with suppress(OSError):  # `arrange` tries again, and knows what to do if it fails.
             if not self._failure:
-                mounts.host_home(home)
+                hostview.host_home(home)
 
     def _go_on_from(self, readings: list[int], last: int) -> None:
         """Set the clocks back to an image's, where the kernel has time namespaces."""
@@ -76,24 +79,44 @@ class _Keeper:
                 flags = linux.REMOUNT | linux.NOSUID | linux.NODEV
                 linux.mount("", volatile.SHARED, flags=flags, options=f"size={size}")
 
-    def mount(self, fds: list[int], plan: dict[str, Any], since: tuple[list[int], int] | None) -> _Reply:
+    def arrange(self, fds: list[int], plan: dict[str, Any]) -> None:
+        """Mount all but the workspace. If that fails, `mount` says so."""
+        self._plan, self._side = plan, socket.socket(fileno=os.dup(fds[0]))
+        try:
+            if not self._failure:
+                self._spool = os.open(f"{plan['cache']}/{plan['scratch']}", os.O_PATH)
+                self._arranged = mounts.Root(plan)
+        except OSError as error:
+            self._failure = error
+
+    def mount(self, fds: list[int], since: tuple[list[int], int] | None, *, spare: bool, **workspace: Any) -> _Reply:
         """`since` has the clocks and the highest process id of an image that is to be restored."""
         if self._failure:
             raise self._failure
+        if spare and not self._arranged.is_current():
+            raise OSError(errno.ESTALE, "the host has changed since this keeper was made")
         if since:
             self._go_on_from(*since)
-        spool = os.open(f"{plan['cache']}/{plan['scratch']}", os.O_PATH)
-        volumes = mounts.compose(plan)
-        self._loan = owners.Loan(spool)
-        self._root: str = plan["root"]
-        self.commands = Commands(self.driver, spool, os.open(mounts.EXCHANGE, os.O_PATH))
+        self._volumes = self._arranged.enter(**workspace)
+        self._loan = owners.Loan(self._spool)
+        self._root: str = self._plan["root"]
+        self.commands = Commands(self.driver, self._spool, os.open(stage.EXCHANGE, os.O_PATH))
         self.commands.watch.shared = volatile.SHARED
         linux.prctl(linux.DUMPABLE, 0)  # Commands share our user id, and must not reach our descriptors.
-        side = socket.socket(fileno=os.dup(fds[0]))
-        self.commands.others[side.fileno()] = lambda: self._give_socket(side)
+        self.commands.others[self._side.fileno()] = lambda: self._give_socket(self._side)
         self._background = Background(self.commands, self._last_pid)
-        self._widest = self._jail(plan["policy"])
-        return {"volumes": list(volumes)}, list(volumes.values())
+        self._widest = self._jail(self._plan["policy"])
+        self._is_up = True
+        return {}, []
+
+    def volumes(self, fds: list[int]) -> _Reply:
+        return {"names": list(self._volumes)}, list(map(os.dup, self._volumes.values()))
+
+    def expect(self, fds: list[int], argv: list[str], env: dict[str, str]) -> None:
+        """Start the shell that the first command is likely to want, while the driver is still writing files."""
+        if self._is_up and self.commands:
+            with suppress(OSError):  # The command will meet the same error, and report it.
+                self.commands.expect(self._widest.spawn, argv, env)
 
     def run(self, fds: list[int], policy: dict[str, Any], **command: Any) -> _Reply:
         assert self.commands
@@ -181,6 +204,8 @@ def main(driver: socket.socket) -> None:
             while keeper.commands and not keeper.commands.turn():
                 pass
             (op, arguments), sent = wire.receive(driver)
+            if keeper.commands and op not in _LEAVE_SHELL:
+                keeper.commands.dismiss()
             try:
                 reply = getattr(keeper, op)(sent, **arguments)
             except OSError as error:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-from shepherd.sandbox.keeper import mounts
+from shepherd.sandbox.keeper import stage
 
 SHARED, RUNTIME = _TOPS = "/dev/shm", "/run"
 _GONE = ".shepherd-gone-"  # What dumpable.c keeps a name for, while it is mapped.
@@ -21,7 +21,7 @@ def _walk(directory: str) -> Iterator[tuple[str, os.stat_result]]:
     for name in sorted(os.listdir(directory)):
         with suppress(FileNotFoundError):
             found = os.lstat(path := f"{directory}/{name}")
-            if found.st_dev == device and path != mounts.EXCHANGE:
+            if found.st_dev == device and path != stage.EXCHANGE:
                 yield path, found
                 if stat.S_ISDIR(found.st_mode):
                     yield from _walk(path)

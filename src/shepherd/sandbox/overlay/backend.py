@@ -12,26 +12,26 @@ import socket
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from shepherd.errors import ShepherdError, Unavailable
-from shepherd.sandbox import janitor, limits
+from shepherd.sandbox import janitor, limits, shell
 from shepherd.sandbox.base import MOVE_AT_MOST, Entrance, Sandbox
-from shepherd.sandbox.cache import budget, integrity, trim
-from shepherd.sandbox.cache.layers import Layers, Stack
+from shepherd.sandbox.cache import budget
+from shepherd.sandbox.cache.layers import Layers
 from shepherd.sandbox.checkpoint import processes, program
 from shepherd.sandbox.checkpoint.images import Images, left_out
 from shepherd.sandbox.checkpoint.program import Missing, find_criu
-from shepherd.sandbox.keeper import mounts
-from shepherd.sandbox.launcher import Keeper, Keepers, zygote
+from shepherd.sandbox.keeper import stage
+from shepherd.sandbox.launcher import Keepers, zygote
 from shepherd.sandbox.overlay import owners, plan
+from shepherd.sandbox.overlay.mounted import Mounted
 from shepherd.sandbox.overlay.owners import LentScanner
+from shepherd.sandbox.overlay.spares import Spares
 from shepherd.sandbox.rootfs import host
 from shepherd.store.database import disk_error
 from shepherd.store.files import checkout
-from shepherd.store.locks import Lock
 from shepherd.store.objects import Batch
 from shepherd.store.store import Store
 from shepherd.store.worktree.snapshot import Progress
@@ -43,6 +43,7 @@ from shepherd.trace.grants import Policy
 
 SEAL_AT = 40  # Entries in the upper directory.
 _REST_NS = 50_000_000  # After so long with no command, the layers are checked again before the next.
+_ATTEMPTS = 5  # To mount, each of which met a damaged layer or a stale spare.
 _ANCHOR_AT = 200  # New entries in one that cannot be sealed.
 
 
@@ -52,9 +53,10 @@ class OverlayBackend:
     def __init__(self, store: Store, progress: Progress | None = None, *, unenforced: bool = False) -> None:
         self.store, self._unenforced = store, unenforced
         self.layers = Layers(store, progress)
+        self.spares = Spares(self.layers)
 
     def sandbox(self, start: Start, first: str, state: State, anchor: str | None) -> Sandbox:
-        return Overlay(self.layers, self.store, start, first, state, anchor)
+        return Overlay(self, start, first, state, anchor)
 
     def launch(self, argv: list[str], env: dict[str, str], fds: Sequence[int]) -> None:
         shim = host.shim()
@@ -63,44 +65,8 @@ class OverlayBackend:
     def enforcement(self, start: Start, user: str | None = None) -> dict[str, Any]:
         return plan.enforcement(start, user or host.chosen_user(), unenforced=self._unenforced)
 
-
-@dataclass
-class _Mounted:
-    """A sandbox that is up. `scratch` holds its upper directories, and is locked while it lives."""
-
-    keeper: Keeper
-    side: Keeper  # The same one, for sockets.
-    stack: Stack
-    scratch: str
-    lock: Lock
-    scanners: dict[bytes, LentScanner] = field(default_factory=dict)
-    fds: dict[bytes, int] = field(default_factory=dict)
-    image: str | None = None  # Of the last dump.
-    mapped: set[bytes] = field(default_factory=set)  # As of the last freeze.
-    shared: bool = False  # Whether /dev/shm has files, as of the last command or freeze.
-    given: int = 0  # How many files were given to other users on mounting. Sealing would not make those fewer.
-    anchored: int = 0  # The weight when the anchor last moved.
-    made: int = field(default_factory=time.time_ns)
-    scanned: int = 0  # When the upper directories were last scanned, in nanoseconds.
-    entered: bool = False  # Whether a task's process may write in them between two steps.
-
-    def is_untouched(self) -> bool:
-        """Whether nothing has changed in the upper directories since the last scan."""
-        upper = f"{self.scratch}/upper"
-        return os.path.isdir(upper) and not (self.scanned and any(integrity.newer(upper, self.scanned)))
-
-    @property
-    def weight(self) -> int:
-        return sum(scanner.count for scanner in self.scanners.values())
-
-    def clear_away(self) -> None:
-        """Whoever drops the last descriptor on a mount waits for the kernel to take it apart."""
-        self.keeper.close()
-        self.side.close()
-        for fd in self.fds.values():
-            os.close(fd)
-        with self.lock:
-            trim.remove(self.scratch)
+    def close(self) -> None:
+        self.spares.clear()
 
 
 def _first_changes(batch: Batch, beneath: str, old: str, new: str) -> Iterator[str]:
@@ -115,12 +81,11 @@ def _first_changes(batch: Batch, beneath: str, old: str, new: str) -> Iterator[s
 
 
 class Overlay(Sandbox):
-    def __init__(self, layers: Layers, store: Store, start: Start, first: str, state: State, anchor: str | None) -> None:
-        super().__init__(store, start, first, state, anchor)
-        self._layers = layers
-        self._images = Images(layers.directory)
-        self._mounted: _Mounted | None = None
-        self._damaged = 0  # Mounts in a row that met a damaged layer.
+    def __init__(self, backend: OverlayBackend, start: Start, first: str, state: State, anchor: str | None) -> None:
+        super().__init__(backend.store, start, first, state, anchor)
+        self._layers, self._spares = backend.layers, backend.spares
+        self._images = Images(self._layers.directory)
+        self._mounted: Mounted | None = None
         self._was_busy = False  # Whether `restore` ended processes, so that `release` must bring the state's back.
 
     def environment(self, policy: Policy) -> dict[str, str]:
@@ -128,9 +93,9 @@ class Overlay(Sandbox):
 
     def up(self) -> tuple[str, str]:
         self._live()
-        return plan.root(self.start), mounts.EXCHANGE
+        return plan.root(self.start), stage.EXCHANGE
 
-    def _live(self) -> _Mounted:
+    def _live(self) -> Mounted:
         if self._mounted is None:
             guard = self._layers.guarded()
             try:
@@ -160,54 +125,49 @@ class Overlay(Sandbox):
         return bool(self.start.policy.system) and zygote().has_subids
 
     def _mount_whole(self, since: tuple[list[int], int] | None) -> None:
-        while not self._mount(since):
+        for attempt in range(_ATTEMPTS):
+            try:
+                if self._mount(since, fresh=attempt > 0):
+                    self.anchor = self.state.tree
+                    self.generation += 1
+                    self._came_up()
+                    return
+            except (OSError, ShepherdError):  # If the fault is not the spare's, a new keeper meets it too.
+                if not (self._mounted and self._mounted.arranged.is_spare):
+                    raise
             self.dirty = True
             self.down()
+        cause = f"Something keeps changing the files in {self._layers.directory}."
+        raise ShepherdError(cause, "Stop it, or set XDG_CACHE_HOME.")
 
-    def _mount(self, since: tuple[list[int], int] | None) -> bool:
+    def _mount(self, since: tuple[list[int], int] | None, *, fresh: bool) -> bool:
         """Tells whether the layers were whole. If not, the damaged ones were dropped."""
-        objects, cache = self.store.objects, self._layers.directory
-        keeper = self._keepers().keeper()
-        # With the whole root granted, mounting looks nothing up in it, so its top layer can be written meanwhile.
-        whole = [path for path, _ in self.start.policy.paths] == ["."] and not self._has_other_users
-        begun = self._layers.begin(objects, self.state.tree, self.anchor) if whole else None
-        stack = begun or self._layers.stack(objects, self.state.tree, [self.anchor], self.first)
-        scratch = self._layers.new_directory("live")
-        side, theirs = socket.socketpair()
-        mounted = self._mounted = _Mounted(keeper, Keeper(side), stack, f"{cache}/{scratch}", Lock(f"{cache}/{scratch}"))
-        os.mkdir(f"{mounted.scratch}/upper")
-        volumes, given = {}, {}
-        for name in plan.volumes(self.start):
-            volume, entry = name.decode(), tree.child(objects, self.state.tree, name)
-            assert entry
-            os.mkdir(f"{mounted.scratch}/{volume}")
-            os.mkdir(upper := f"{mounted.scratch}/upper/{volume}")
-            checkout.set_attributes(upper, entry)
-            mounted.scanners[name] = LentScanner(upper, layer=True, over_host=name in OVER_HOST)
-            if self._has_other_users:
-                given[volume] = owners.in_tree(objects, entry.id)
-                mounted.given += len(given[volume])
-            volumes[volume] = [f"{layer.name}/{volume}" for layer in reversed(stack) if volume in layer.volumes]
-        wanted = plan.for_keeper(self.store, self._layers, self.start)
-        with theirs:
-            wanted |= {"cache": cache, "scratch": scratch, "volumes": volumes, "owners": given}
-            keeper.post("mount", [theirs.fileno()], plan=wanted, since=since)
-        mounted.lock.acquire()
+        objects, world, start = self.store.objects, self.state.tree, self.start
+        is_late = plan.is_opened_late(start) and not self._has_other_users
+        begun = self._layers.begin(objects, world, self.anchor) if is_late else None
+        stack = begun or self._layers.stack(objects, world, [self.anchor], self.first)
+        wanted = plan.for_keeper(self.store, self._layers, start, world, stack)
+        mounted = self._mounted = Mounted(self._spares.take(self._keepers(), wanted, fresh=fresh), stack)
+        given = owners.in_volumes(objects, world, plan.volumes(start)) if self._has_other_users else {}
+        lowers, top = plan.lowers(stack, "work"), plan.top(objects, world, "work")
+        mounted.keeper.post("mount", since=since, spare=mounted.arranged.is_spare, layers=lowers, top=top, given=given)
+
+        # The rest is done while the keeper mounts.
+        if plan.may_start_early(start) and not (self.state.processes or self.services):
+            argv = shell.argv(self.bash(), stage.EXCHANGE, plan.root(start), None)
+            mounted.keeper.post("expect", argv=argv, env=self.command_environment(start.policy))
         with open(f"{mounted.scratch}/layers", "w") as file:  # For `gc`, which cannot look until the guard is released.
             file.write("\n".join(layer.name for layer in stack))
+        mounted.given = sum(map(len, given.values()))
+        for name in plan.volumes(start):
+            mounted.scanners[name] = LentScanner(
+                f"{mounted.scratch}/upper/{name.decode()}", layer=True, over_host=name in OVER_HOST
+            )
         if begun:
             mounted.stack = self._layers.fill(objects, begun)
-        if self._layers.drop_damaged(objects, stack[:-1] if begun else stack):  # While the keeper mounts.
-            self._damaged += 1
-            if self._damaged > 3:
-                raise ShepherdError(f"Something keeps changing the files in {cache}.", "Stop it, or set XDG_CACHE_HOME.")
+        if self._layers.drop_damaged(objects, stack[:-1] if begun else stack):
             return False
-        reply, fds = keeper.reply()
-        self._damaged = 0
-        mounted.fds = dict(zip(map(os.fsencode, reply["volumes"]), fds, strict=True))
-        self.anchor = self.state.tree
-        self.generation += 1
-        self._came_up()
+        mounted.keeper.reply()
         return True
 
     def _verify(self) -> None:
@@ -268,7 +228,6 @@ class Overlay(Sandbox):
     def _run(self, policy: Policy, **command: Any) -> tuple[dict[str, Any], str]:
         reply, _ = self._call("run", policy=policy.to_json(), **command)
         self._live().shared = reply["shared"]
-        self._keepers().prepare(lambda: plan.host_home(host.home()))
         return reply, self._live().scratch
 
     def entrance(self, policy: Policy) -> Entrance:
@@ -347,6 +306,11 @@ class Overlay(Sandbox):
 
     def release(self, *, may_move: bool) -> None:
         was_busy, self._was_busy = self._was_busy, False
+        if (mounted := self._mounted) and not mounted.followed:  # Only now, so that the step did not share the processor.
+            mounted.followed = True
+            with suppress(OSError):
+                self._spares.prepare(mounted.arranged)
+                mounted.arranged.source.prepare(lambda: plan.host_home(host.home()))
         if self.busy:
             self._live().keeper.post("thaw")
             self._anchor_anew()
@@ -385,8 +349,13 @@ class Overlay(Sandbox):
         return self._scan(batch) == new
 
     def _write(self, batch: Batch, volumes: Sequence[tree.Pair]) -> None:
-        for name, before, after in volumes:
-            checkout.move(batch, b"/proc/self/fd/%d/." % self._live().fds[name], before, after)
+        reply, fds = self._call("volumes")
+        try:
+            for name, before, after in volumes:
+                checkout.move(batch, b"/proc/self/fd/%d/." % fds[reply["names"].index(name.decode())], before, after)
+        finally:
+            for fd in fds:
+                os.close(fd)
 
     def has_layers(self, anchor: str) -> bool:
         return bool(self._layers.find(anchor))
@@ -421,7 +390,7 @@ class Overlay(Sandbox):
         self.dirty = self.busy = False
         self.generation += 1
 
-    def _seal(self, mounted: _Mounted) -> None:
+    def _seal(self, mounted: Mounted) -> None:
         scanners = mounted.scanners
         exact = not (self.dirty or self.busy or any(scanner.saw_socket for scanner in scanners.values()))
         if exact and mounted.weight and mounted.is_untouched() and self.store.objects.has(self.state.tree):

@@ -28,6 +28,10 @@ def in_tree(source: Source, node: str) -> dict[str, tuple[int, int]]:
     return owners
 
 
+def in_volumes(source: Source, world: str, names: list[bytes]) -> dict[str, dict[str, tuple[int, int]]]:
+    return {name.decode(): in_tree(source, tree.inside(tree.child(source, world, name))) for name in names}
+
+
 class LentScanner(Scanner):
     """`lent` has the real owners of the files that the keeper has lent, by inode."""
 

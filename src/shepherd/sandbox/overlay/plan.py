@@ -6,8 +6,8 @@ from typing import Any
 
 from shepherd.errors import ShepherdError
 from shepherd.sandbox import limits
-from shepherd.sandbox.cache.layers import Layers
-from shepherd.sandbox.keeper import mounts
+from shepherd.sandbox.cache.layers import Layers, Stack
+from shepherd.sandbox.keeper import stage
 from shepherd.sandbox.kernel import landlock, linux
 from shepherd.sandbox.overlay import bases
 from shepherd.sandbox.rootfs import host, settings
@@ -54,8 +54,20 @@ def _system(start: Start) -> tuple[list[str], list[str]]:
     return [path for path in writable if not within(path, start.root)], stuck
 
 
-def for_keeper(store: Store, layers: Layers, start: Start) -> dict[str, Any]:
-    """What `mounts.compose` needs, besides the layers of the run's own volumes."""
+def lowers(stack: Stack, volume: str) -> list[str]:
+    return [f"{layer.name}/{volume}" for layer in reversed(stack) if volume in layer.volumes]
+
+
+def top(source: Source, world: str, volume: str) -> list[int]:
+    """The mode, the time, and for root the owner, of a volume's top directory."""
+    entry = tree.child(source, world, volume.encode())
+    assert entry
+    return [entry.mode, entry.mtime, *((entry.uid, entry.gid) if os.geteuid() == 0 else ())]
+
+
+def for_keeper(store: Store, layers: Layers, start: Start, world: str, stack: Stack) -> dict[str, Any]:
+    """What `mounts.Root` needs. It says nothing of the workspace's files."""
+    others = [name.decode() for name in volumes(start) if name != WORK]
     home, image, (writable, stuck) = host.home(), start.image, _system(start)
     base = None
     if image:
@@ -65,6 +77,9 @@ def for_keeper(store: Store, layers: Layers, start: Start) -> dict[str, Any]:
         base = bases.mirror(store, layers.directory, writable)
     python = [path[len(start.root) + 1 :] for path in host.own_python() if path.startswith(start.root + "/")]
     return {
+        "cache": layers.directory,
+        "volumes": {name: lowers(stack, name) for name in others},
+        "tops": {name: top(store.objects, world, name) for name in others},
         "root": root(start),
         "host_root": start.root,
         "policy": start.policy.to_json(),
@@ -88,7 +103,7 @@ def for_keeper(store: Store, layers: Layers, start: Start) -> dict[str, Any]:
 
 @cache
 def host_home(home: str) -> dict[str, Any]:
-    """What `mounts.host_home` needs, which is the same for every run."""
+    """What `hostview.host_home` needs, which is the same for every run."""
     return {"path": home, "keep": host.HOME_KEEP, "hide": host.home_hidden(home), "on_overlay": bases.is_on_overlay(home)}
 
 
@@ -98,6 +113,19 @@ def _check_image(image: dict[str, Any]) -> None:
     is_id = len(image["tree"]) == 64 and not image["tree"].strip("0123456789abcdef")
     if not is_id or any(path != os.path.normpath("/" + path.lstrip("/")) or "\0" in path for path in paths):
         raise ShepherdError("The record of this run's image is malformed.", "Begin a new run from the image.")
+
+
+def is_opened_late(start: Start) -> bool:
+    """Whether mounting looks nothing up in the workspace, so that its top layer can be written meanwhile."""
+    return [path for path, _ in start.policy.paths] == ["."]
+
+
+def may_start_early(start: Start) -> bool:
+    """Whether a shell's start is known before the sandbox is up, and reads nothing that may lie in the workspace."""
+    among_programs = any(
+        within(start.root, path) or within(path, start.root) for path in ("/usr", "/etc", "/nix", host.bash())
+    )
+    return not (start.policy.hosts or host.chosen_variables() or among_programs or start.image)
 
 
 def may_move(source: Source, start: Start, world: str) -> bool:
@@ -110,7 +138,7 @@ def may_move(source: Source, start: Start, world: str) -> bool:
 
 def environment(start: Start, policy: Policy) -> dict[str, str]:
     env = host.environment(settings.of(host.home(), start.root).variables(host.home()))
-    env |= {"LD_PRELOAD": mounts.SHIM} if host.shim() else {}
+    env |= {"LD_PRELOAD": stage.SHIM} if host.shim() else {}
     if any(within(start.root, path) for path in start.outside):  # The root is a mount of its own, inside its repository.
         env["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
     if policy.system:  # Installers need these, and only root's PATH has them.
