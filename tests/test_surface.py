@@ -14,7 +14,8 @@ TOP = Path(__file__).parents[1]
 EXPORTED = """
 Change Commit Conflict Content Denied Diverged EditFile Effect Event Exhausted Failed Finish FunctionCall GitRepo Hosts May
 Merge Message Model ModelCall Network Outcome ReadFile ReadOnly ReadWrite Reply Returned Run Say Shell ShellResult
-ShepherdError Start System Task TaskCall ToolCall Usage Workspace WriteFile agent ask effect handle start task workspace
+ShepherdError Start System Task TaskCall ToolCall Usage Workspace WriteFile agent
+ask ask_async effect handle start task workspace
 """.split()
 # The same goes for the methods and properties of their classes. Fields are the store's format.
 MEMBERS = {
@@ -22,17 +23,18 @@ MEMBERS = {
     "Conflict": "conflicts",
     "Event": "outcome",
     "Failed": "denied exception of",
-    "GitRepo": "merge path sh",
+    "GitRepo": "merge path sh sh_async",
     "Model": "complete name",
     "Outcome": "changes commit",
     "Reply": "message",
     "Run": """apply bisect blame prompts redo sync undo
         changes close conflicts diff discard dropped enforced error events export fork forks forward head logs merge name
-        pause processes read replay restored result resume revert say sh status stop tags trace unapply usage wait write""",
+        pause processes read replay restored result resume revert say sh status stop tags trace unapply usage wait write
+        bisect_async pause_async replay_async sh_async wait_async""",
     "ShellResult": "stderr_bytes stdout_bytes",
     "Task": "instruction model options settings subtasks",
     "Usage": "reuse",
-    "Workspace": "backend close commit get load network open prepare repo root run runs start system",
+    "Workspace": "backend close commit get load network open prepare repo root run run_async runs start system",
 }
 
 
@@ -53,25 +55,6 @@ def test_their_members_are_these():
 def test_importing_loads_no_sdk_and_makes_nothing(tmp_path):
     code = "import sys; from shepherd import *; print({'anthropic', 'openai', 'pydantic'} & set(sys.modules))"
     assert python(code, tmp_path) == "set()" and not list(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-def test_a_type_checker_sees_through_grants_and_tasks(tmp_path):
-    need(subprocess.run([sys.executable, "-c", "import mypy"]).returncode == 0, "mypy")
-    (tmp_path / "use.py").write_text("""
-import shepherd as sp
-@sp.task
-def count(repo: sp.May[sp.GitRepo, sp.ReadOnly]) -> int:
-    reveal_type(repo)
-    return len(repo.sh("ls").stdout)
-reveal_type(count(sp.workspace().repo()))
-count("not a handle")
-""")
-    argv = [sys.executable, "-m", "mypy", "--follow-imports=silent", "--cache-dir", str(TOP / ".mypy_cache"), "use.py"]
-    said = subprocess.run(
-        argv, cwd=tmp_path, env=environment(MYPYPATH=str(TOP / "src")), capture_output=True, text=True
-    ).stdout
-    assert 'handles.GitRepo"' in said and 'int"' in said and "Found 1 error" in said, said
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ from shepherd.errors import Conflict, Denied, Diverged, Exhausted, ShepherdError
 from shepherd.history.events import Event
 from shepherd.models import Model
 from shepherd.runtime.run import Run
-from shepherd.runtime.tasks.calls import ask, effect
+from shepherd.runtime.tasks.calls import ask, ask_async, effect
 from shepherd.runtime.tasks.handlers import handle
 from shepherd.runtime.tasks.handles import GitRepo, May, Network, System
 from shepherd.runtime.tasks.programs import agent
@@ -35,5 +35,5 @@ __all__ = [
     "Failed", "Finish", "FunctionCall", "GitRepo", "Hosts", "May", "Merge", "Message", "Model", "ModelCall", "Network",
     "Outcome", "ReadFile", "ReadOnly", "ReadWrite", "Reply", "Returned", "Run", "Say", "Shell", "ShellResult",
     "ShepherdError", "Start", "System", "Task", "TaskCall", "ToolCall", "Usage", "Workspace", "WriteFile",
-    "agent", "ask", "effect", "handle", "start", "task", "workspace",
+    "agent", "ask", "ask_async", "effect", "handle", "start", "task", "workspace",
 ]  # fmt: skip

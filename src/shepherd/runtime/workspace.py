@@ -26,6 +26,7 @@ from shepherd.runtime.tasks import task as tasks
 from shepherd.runtime.tasks.handles import GitRepo, Handle, Network, System
 from shepherd.runtime.tasks.run_options import Tag, checked_tags, image_source
 from shepherd.runtime.tasks.task import Task
+from shepherd.runtime.tasks.threads import in_thread
 from shepherd.sandbox.rootfs import unpack
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import Start
@@ -173,6 +174,18 @@ class Workspace:
     def run(self, task: Task[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Run:
         """Run a task to its end. A failure is the run's status, not an exception."""
         return self.start(task, *args, **kwargs)._finish()
+
+    async def run_async(self, task: Task[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Run:
+        """`run`, with the event loop left free. Cancelling it leaves the run interrupted, as Ctrl-C does."""
+        import asyncio
+
+        starting = asyncio.ensure_future(in_thread(lambda: self.start(task, *args, **kwargs)))
+        try:
+            return await (await asyncio.shield(starting))._through(("running", "paused"), None)
+        except asyncio.CancelledError:
+            run = await starting
+            await in_thread(lambda: self._dispatcher.call(run.id, Driver.close, "interrupted", True))
+            raise
 
     def _create(
         self, name: str | None, values: tuple[object, ...], binding: Binding, tags: Mapping[str, Tag] = {}, **fields: Any

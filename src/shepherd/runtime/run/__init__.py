@@ -1,12 +1,12 @@
 """`Run`: one branch of the trace. Each module here has one group of its verbs."""
 
-from shepherd.runtime.run.branching import Branching
+from shepherd.runtime.run.awaiting import Awaiting
 from shepherd.runtime.run.daily import Daily
 from shepherd.runtime.run.processes import Processes
 from shepherd.runtime.tasks.signature import Signature
 
 
-class Run(Branching, Daily, Processes):
+class Run(Awaiting, Daily, Processes):
     """A handle on a stored run. It works from any process, and after its workspace has closed."""
 
 

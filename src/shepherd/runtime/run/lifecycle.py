@@ -1,8 +1,7 @@
-"""Pausing, resuming, awaiting and ending a run."""
+"""Pausing, resuming, waiting for and ending a run."""
 
 from __future__ import annotations
 
-from collections.abc import Generator
 from contextlib import suppress
 from typing import Any, Self
 
@@ -10,7 +9,6 @@ from shepherd.errors import Damaged, ShepherdError
 from shepherd.models import Model
 from shepherd.runtime.engine.driver import Driver
 from shepherd.runtime.run.stored import Stored
-from shepherd.runtime.tasks.calls import in_thread
 from shepherd.runtime.tasks.handlers import with_installed
 from shepherd.runtime.tasks.task import Task, describe
 from shepherd.runtime.verbs import results
@@ -83,9 +81,6 @@ class Lifecycle(Stored):
             self._dispatcher.call(self.id, Driver.close, "interrupted", True)
             raise
         return self
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        return in_thread(self.wait).__await__()
 
     @verb("steer")
     def close(self) -> None:

@@ -1,15 +1,15 @@
 """What a body can call besides its handles: effect functions and a model."""
 
-import contextvars
 import inspect
 import sys
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from shepherd.errors import ShepherdError
 from shepherd.models import Model
 from shepherd.runtime.tasks import ambient
 from shepherd.runtime.tasks.signature import Function
+from shepherd.runtime.tasks.threads import in_thread
 from shepherd.trace.messages import Message, Tool
 from shepherd.trace.outcomes import Reply
 
@@ -82,22 +82,22 @@ def ask(
     return link.ask(list(messages), returns if tools is None else Reply, model, dict(settings or {}), offered)
 
 
+@overload
+async def ask_async(prompt: _Prompt, *, model: Model | str | None = None, settings: _Settings = None) -> str: ...
+@overload
+async def ask_async(
+    prompt: _Prompt, returns: type[R], *, model: Model | str | None = None, settings: _Settings = None
+) -> R: ...
+@overload
+async def ask_async(
+    prompt: _Prompt, *, tools: _Tools, model: Model | str | None = None, settings: _Settings = None
+) -> Reply: ...
+async def ask_async(prompt: _Prompt, returns: Any = str, **options: Any) -> Any:
+    """`ask`, for an async body. Several can be under way at once."""
+    return await in_thread(lambda: ask(prompt, returns, **options))
+
+
 def as_tool(function: Function, name: str | None = None) -> Tool:
     """A function as a model sees it."""
     name = name or function.name
     return Tool(name, function.__doc__ or name, function._signature.schema())
-
-
-def in_thread(work: Callable[[], R]) -> Coroutine[Any, Any, R]:
-    """Like `asyncio.to_thread`, with a thread of its own: a pool would limit how many runs go at once."""
-    import asyncio
-    from concurrent.futures import ThreadPoolExecutor
-
-    async def wait() -> R:
-        pool = ThreadPoolExecutor(1)
-        try:
-            return await asyncio.wrap_future(pool.submit(contextvars.copy_context().run, work))
-        finally:
-            pool.shutdown(wait=False)
-
-    return wait()

@@ -10,6 +10,7 @@ from typing import Any
 from shepherd.errors import ShepherdError
 from shepherd.runtime.tasks import ambient
 from shepherd.runtime.tasks.references import RunRef
+from shepherd.runtime.tasks.threads import in_thread
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import Merge, Shell
 from shepherd.trace.grants import Access, Hosts, Policy, ReadWrite, common_hosts
@@ -35,6 +36,10 @@ class GitRepo:
         """Run a bash command in this directory, as a step."""
         result: ShellResult = ambient.body("repo.sh()").perform(shell(command, timeout, self._relative))
         return result
+
+    async def sh_async(self, command: str, timeout: float | None = None) -> ShellResult:
+        """`sh`, for an async body. A run's commands still take turns."""
+        return await in_thread(lambda: self.sh(command, timeout))
 
     def merge(self, other: RunRef, all: bool = False) -> Commit:
         """Merge another run's changes into the task's own files, as a step. Raises `Conflict` if it cannot."""

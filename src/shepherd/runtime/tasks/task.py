@@ -17,8 +17,9 @@ from shepherd import models
 from shepherd.errors import ShepherdError
 from shepherd.models import Model
 from shepherd.runtime.tasks import ambient, references, run_options, values
-from shepherd.runtime.tasks.calls import EffectFunction, in_thread
+from shepherd.runtime.tasks.calls import EffectFunction
 from shepherd.runtime.tasks.signature import Function, Signature
+from shepherd.runtime.tasks.threads import in_thread
 from shepherd.trace.objects import object_id
 
 P = ParamSpec("P")

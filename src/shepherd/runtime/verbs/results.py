@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, cast
 from shepherd.history.events import Event, between
 from shepherd.history.trace import Trace
 from shepherd.runtime.tasks import ambient
-from shepherd.runtime.tasks.calls import in_thread
 from shepherd.runtime.tasks.references import RunRef
+from shepherd.runtime.tasks.threads import in_thread
 from shepherd.store.files.merge import Clash
 from shepherd.trace.changes import Change
 from shepherd.trace.commit import Commit
