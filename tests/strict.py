@@ -4,14 +4,18 @@ The prompt is tools, system and messages, in blocks. Entries are written only at
 the prefix there has the minimum length, and only once the response has begun. A read looks at 20 positions back from
 each breakpoint. Every tool call is answered first in the next message. A thinking block comes back unchanged, to
 its own model, after the blocks that led to it. A token is four bytes of JSON.
+
+On all three protocols, an image stands only where the provider takes one, is within its limits, and decodes as its type.
 """
 
+import base64
 import hashlib
 import json
 import re
 import time
 from itertools import groupby
 
+import pictures
 from providers import Server, Status
 
 LOOKBACK, BREAKPOINTS = 20, 4
@@ -63,6 +67,31 @@ def check(body):
     require(all(block.get("type") != "thinking" for block in marked), "thinking cannot be marked")
 
 
+def check_images(request):
+    turns = request.body.get("messages") or request.body["input"]
+    for before, turn in zip([{}, *turns], turns, strict=False):
+        role = turn.get("role", turn.get("type"))
+        if role == "tool":
+            require(before.get("role") in ("tool", "assistant"), "a tool's message must follow its call")
+        parts = turn.get("content") or turn.get("output")
+        parts = parts if isinstance(parts, list) else []
+        parts = [*parts, *(inner for part in parts if isinstance(part.get("content"), list) for inner in part["content"])]
+        for part in (part for part in parts if "image" in part["type"]):
+            require(role in ("user", "function_call_output"), f"a message of the role {role} cannot hold an image")
+            match request.provider, part:
+                case "anthropic", {"type": "image", "source": {"type": "base64", "media_type": named, "data": text}}:
+                    pass
+                case ("openai", {"type": "input_image", "image_url": str(url), "detail": _}) | (
+                    "openai-chat",
+                    {"type": "image_url", "image_url": {"url": url}},
+                ):
+                    named, text = re.fullmatch(r"data:(.*?);base64,(.*)", url).groups()
+                case _:
+                    require(False, "an image is malformed")
+            found, size = pictures.opened(base64.b64decode(text, validate=True))
+            require(found == named and len(text) <= 5 << 20 and max(size) <= 8000, "an image is too large, or misnamed")
+
+
 class Strict(Server):
     minimum = 1024
     reading = 0.0  # Seconds before a response begins.
@@ -73,6 +102,7 @@ class Strict(Server):
         self.skipped = 0  # Seconds by which a test has put the clock forward.
 
     def answer(self, request):
+        check_images(request)
         if request.provider != "anthropic":
             return super().answer(request)
         check(body := request.body)

@@ -12,10 +12,10 @@ import shepherd as sp
 TOP = Path(__file__).parents[1]
 # A name may be added here, and never taken away.
 EXPORTED = """
-Change Commit Conflict Content Denied Diverged EditFile Effect Event Exhausted Failed Finish FunctionCall GitRepo Hosts May
-Merge Message Model ModelCall Network Outcome ReadFile ReadOnly ReadWrite Reply Returned Run Say Shell ShellResult
-ShepherdError Start System Task TaskCall ToolCall Usage Workspace WriteFile agent
-ask ask_async effect handle start task workspace
+Change Commit Conflict Content Denied Diverged EditFile Effect Event Exhausted Failed Finish FunctionCall GitRepo Hosts
+Image May McpCall Merge Message Model ModelCall Network Outcome ReadFile ReadOnly ReadWrite Reply Returned Run Say Shell
+ShellResult ShepherdError Start System Task TaskCall ToolCall Usage Workspace WriteFile
+agent ask ask_async effect handle mcp start task workspace
 """.split()
 # The same goes for the methods and properties of their classes. Fields are the store's format.
 MEMBERS = {
@@ -24,6 +24,7 @@ MEMBERS = {
     "Event": "outcome",
     "Failed": "denied exception of",
     "GitRepo": "merge path sh sh_async",
+    "Image": "data media_type size",
     "Model": "complete name",
     "Outcome": "changes commit",
     "Reply": "message",

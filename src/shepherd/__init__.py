@@ -11,17 +11,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        if name[0].isupper() or name in (
-            "__all__",
-            "agent",
-            "ask",
-            "ask_async",
-            "effect",
-            "handle",
-            "start",
-            "task",
-            "workspace",
-        ):
+        functions = "agent", "ask", "ask_async", "effect", "handle", "mcp", "start", "task", "workspace"
+        if name[0].isupper() or name in ("__all__", *functions):
             exports = import_module("shepherd._exports")
             if name == "__all__" or name in exports.__all__:
                 return globals().setdefault(name, getattr(exports, name))

@@ -32,3 +32,26 @@ def measure(repo: sp.GitRepo) -> float:
     size = scale(time.time())
     (repo.path / "SIZE").write_text(f"{size}\n")
     return size
+
+
+# Since format 2
+
+
+@sp.task
+def look(repo: sp.GitRepo, shot: sp.Image) -> str:
+    """Say what `shot` shows."""
+
+
+def withdraw(number: int, title: str) -> None:
+    pass
+
+
+@sp.effect(undo=withdraw)
+def announce(title: str) -> int:
+    return len(title)
+
+
+@sp.task
+def publish(repo: sp.GitRepo, shot: sp.Image) -> sp.Image:
+    announce("news")
+    return shot

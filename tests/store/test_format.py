@@ -3,7 +3,9 @@
 import math
 import os
 import re
+import sqlite3
 import subprocess
+from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from disk import listing, ok, recorded, seen
 
 import shepherd as sp
 from shepherd.admin import maintenance
+from shepherd.cli.main import main
 from shepherd.store.database import FORMAT
 from shepherd.testing import Scripted
 from shepherd.trace import codec
@@ -22,16 +25,42 @@ HERE = Path(__file__).parent
 PAGE = (HERE / "../../docs/format.md").read_text()
 
 
+newest = pytest.mark.parametrize("number", [FORMAT])
+
+
 @pytest.fixture(params=range(1, FORMAT + 1))
-def stored(request, tmp_path, monkeypatch):
-    subprocess.run(["tar", "-xf", HERE / f"format-{request.param}.tar.gz", "--no-same-owner"], cwd=tmp_path, check=True)
+def number(request):
+    return request.param
+
+
+@pytest.fixture
+def unpacked(number, tmp_path, monkeypatch):
+    """Each format's store has the runs of the one before, and then its own."""
+    subprocess.run(["tar", "-xf", HERE / f"format-{number}.tar.gz", "--no-same-owner"], cwd=tmp_path, check=True)
     monkeypatch.syspath_prepend(HERE)
-    with sp.workspace(tmp_path, backend=BACKEND) as workspace:
+    return tmp_path
+
+
+@pytest.fixture
+def stored(unpacked):
+    with sp.workspace(unpacked, backend=BACKEND) as workspace:
         yield workspace
 
 
+def format_of(root):
+    with closing(sqlite3.connect(root / ".shepherd/index.db")) as db:
+        return db.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_reading_keeps_its_number_and_the_first_write_raises_it(unpacked, number, capfd):
+    for words in (["ls"], ["log", "fix"], ["show", "fix@6"], ["diff", "fix"], ["export", "fix", "--jsonl"], ["check"]):
+        assert not main(["-C", str(unpacked), *words]) and format_of(unpacked) == number
+    assert not main(["-C", str(unpacked), "fork", "hand"]) and format_of(unpacked) == FORMAT
+    assert capfd.readouterr().err.count(f"now in format {FORMAT}") == (number < FORMAT)
+
+
 def test_it_opens(stored):
-    assert {run.name: run.status for run in stored.runs()} == {
+    assert {run.name: run.status for run in stored.runs()[:6]} == {
         "fix": "finished", "release": "finished", "hinted": "paused", "hand": "open",
         "measure": "finished", "guarded": "open",
     }  # fmt: skip
@@ -61,6 +90,18 @@ def test_it_keeps_handlers_verdicts_processes_and_intents(stored):
     assert fork.restored.processes == "restarted" and [one.argv for one in fork.processes()] == [["sleep", "999"]]
 
 
+@newest
+def test_it_keeps_images_tools_of_mcp_servers_and_what_is_undone(stored):
+    seen, published = stored.get("look"), stored.get("publish")
+    assert seen.replay().trace == seen.trace and seen.tags == {"kind": "picture"}
+    assert [image.size for message in seen.trace[-1].effect.messages for image in message.images] == [(4, 3), (2, 2)]
+    assert published.result.size == (4, 3) and list(stored.get("withdrawn")._record.info.compensated.values()) == ["done"]
+    beside = stored.get("beside")
+    beside.redo()
+    assert (beside.read("mine"), beside.read("later"), (stored.root / "later").read_text()) == (b"mine\n", b"2\n", "2\n")
+
+
+@newest
 def test_it_has_every_kind_of_step(stored):
     commits = [commit for run in stored.runs() for commit in run.trace]
     commits += map(stored.commit, stored._history.store.shelved(stored.get("hand").id))

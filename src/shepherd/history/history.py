@@ -17,6 +17,7 @@ from shepherd.store import location
 from shepherd.store.directory import Followed
 from shepherd.store.runs import APPLYING, TRANSITIONS, RunRecord, Status, TaskSpec
 from shepherd.store.store import Store
+from shepherd.trace import images
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import Start
 from shepherd.trace.grants import Policy
@@ -132,7 +133,7 @@ class History:
         return replace(effect, policy=effect.policy | Policy.from_json(dict(more))) if more else effect
 
     def task(self, record: RunRecord) -> TaskSpec | None:
-        return record.info.task or self.start(record).task
+        return images.attached(record.info.task, self.store.objects) or self.start(record).task
 
     def require_task(self, record: RunRecord) -> TaskSpec:
         spec = self.task(record)

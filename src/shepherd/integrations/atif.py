@@ -8,7 +8,7 @@ from typing import Any
 
 import shepherd as sp
 from shepherd.history.history import History
-from shepherd.runtime.agent.transcript import render
+from shepherd.runtime.agent.transcript import render, result
 from shepherd.store.runs import RunRecord
 from shepherd.trace import export
 from shepherd.trace.commit import origin
@@ -52,7 +52,7 @@ def version() -> str:
 
 def arguments_of(effect: sp.Effect) -> tuple[str, dict[str, Any]]:
     """An effect as a tool's name and arguments."""
-    if isinstance(effect, sp.TaskCall | sp.FunctionCall):
+    if isinstance(effect, sp.TaskCall | sp.FunctionCall | sp.McpCall) and effect.name:
         return effect.name, effect.arguments
     fields = export.encode(effect, set())
     kind = fields.pop("kind")
@@ -99,7 +99,7 @@ class _Steps:
             self._notes.append(effect.text)
             self._step(commit, "user", effect.text)
         elif by.call is not None and by.call < len(turn.get("tool_calls", ())):
-            _observe(turn, turn["tool_calls"][by.call]["tool_call_id"], render(outcome), commit)
+            _observe(turn, turn["tool_calls"][by.call]["tool_call_id"], result(commit).text, commit)
         else:
             name, arguments = arguments_of(effect)
             call = {"tool_call_id": commit.id[:12], "function_name": name, "arguments": arguments}
@@ -149,5 +149,5 @@ def _place(commit: sp.Commit) -> dict[str, Any]:
 
 
 def _observe(step: _Step, call: str, content: str, commit: sp.Commit | None) -> None:
-    result = {"source_call_id": call, "content": content, "extra": commit and _place(commit)}
-    step.setdefault("observation", {"results": []})["results"].append(_known(result))
+    seen = {"source_call_id": call, "content": content, "extra": commit and _place(commit)}
+    step.setdefault("observation", {"results": []})["results"].append(_known(seen))

@@ -14,7 +14,7 @@ import shepherd as sp
 from shepherd.meta import scores
 from shepherd.meta.policies import Decision, Policy, Situation, by_model, rules
 
-_WRITES = (sp.Shell, sp.WriteFile, sp.EditFile, sp.Merge)
+_WRITES = (sp.Shell, sp.WriteFile, sp.EditFile, sp.Merge, sp.McpCall)
 _ACTIONS = get_args(get_type_hints(Decision)["action"])
 _REPEATS = 3  # The same effect with the same outcome this often in a row is a loop.
 _POLLS = re.compile(r"\b(sleep|wait|curl|wget|nc|ping|pg_isready|redis-cli|ss|netstat|lsof|pgrep|localhost)\b|/dev/tcp/")

@@ -1,6 +1,7 @@
 """The Chat Completions protocol: OpenAI's, and that of vLLM, SGLang, llama.cpp, Ollama and OpenRouter."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Any
 
 from shepherd.models import dialects, responses, wire
@@ -21,8 +22,9 @@ TOKEN_FLAGS = dict.fromkeys(("logprobs", "return_token_ids", "return_prompt_toke
 
 
 def request(call: ModelCall, model: str, url: str = "") -> Json:
+    """Services differ on this protocol, and are known by their `url`."""
     settings = Settings.of(call.settings)
-    turns = [own or _turn(message) for message, own in wire.history(call, PROVIDER, model)]
+    turns = list(_turns(call, model))
     tools = [{"type": "function", "function": vars(t)} for t in call.tools]
     stream = settings.stream and not settings.tokens
     body = {
@@ -41,9 +43,22 @@ def request(call: ModelCall, model: str, url: str = "") -> Json:
     return wire.completed(dialects.adapted(body, settings, url), settings, PROVIDER)
 
 
+def _turns(call: ModelCall, model: str) -> Iterator[Json]:
+    """A tool's message holds only text, and nothing may part one turn's results. So their images follow, as the user's."""
+    for is_result, group in groupby(wire.history(call, PROVIDER, model), lambda pair: pair[0].role == "tool"):
+        pairs = list(group)
+        yield from (own or _turn(message) for message, own in pairs)
+        for message, _ in pairs:
+            if is_result and message.images:
+                yield _turn(Message("user", f"The images in the result of {message.call_id}.", images=message.images))
+
+
 def _turn(message: Message) -> Json:
     if message.role == "tool":
         return {"role": "tool", "tool_call_id": message.call_id, "content": message.text}
+    if message.images:
+        parts: list[Json] = [{"type": "image_url", "image_url": {"url": wire.data_url(one)}} for one in message.images]
+        return {"role": "user", "content": parts + [{"type": "text", "text": message.text}] * bool(message.text)}
     if not message.tool_calls:
         return {"role": message.role, "content": message.text or wire.NOTHING}
     calls = [
@@ -131,15 +146,15 @@ def call(body: Json) -> ModelCall:
     """Any client's request, less its settings and its reasoning."""
     system, found = [], list[Message]()
     for turn in body.get("messages") or ():
-        text = wire.text_of(turn.get("content"))
+        text, shown = wire.text_of(turn.get("content")), wire.images_of(turn.get("content"))
         if turn["role"] == "assistant":
             found.append(_assistant(turn))
         elif turn["role"] == "tool":
-            found.append(Message("tool", text, call_id=turn.get("tool_call_id")))
+            found.append(Message("tool", text, call_id=turn.get("tool_call_id"), images=shown))
         elif turn["role"] in ("system", "developer") and not found:
             system.append(text)
         else:
-            found.append(Message("user", text))
+            found.append(Message("user", text, images=shown))
     offered = [tool.get("function") or tool.get("custom") or {} for tool in body.get("tools") or ()]
     tools = [Tool(t.get("name", ""), t.get("description") or "", t.get("parameters") or {}) for t in offered]
     return ModelCall(f"{PROVIDER}:{body.get('model', '')}", found, "\n\n".join(system), tools)

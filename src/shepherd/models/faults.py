@@ -14,10 +14,11 @@ from shepherd.models.wire import Broken
 _FULL = re.compile(
     r"context[ _](length|window|size|limit)|prompt is too long|input is too long|request_too_large"
     r"|maximum (model|prompt) length|input token count.*exceeds|reduce the length of the messages|token limit exceeded"
-    r"|exceeded model token limit",
+    r"|exceeded model token limit|many-image requests|too many images|too much media",
     re.IGNORECASE,
 )
 _EFFORT = re.compile(r"reasoning[_.]effort|output_config\.effort|effort level|thinking\.type", re.IGNORECASE)
+_IMAGES = re.compile(r"(?<![\w-])(input_)?image(s|_url)?(?![\w-])|multi-?modal|output of tool call", re.IGNORECASE)
 _STALE = re.compile(r"without sending a response|reset by peer|broken pipe", re.IGNORECASE)
 _UNPAID = re.compile(r"insufficient_quota|billing|credit balance", re.IGNORECASE)
 _STATUSES = {
@@ -35,6 +36,7 @@ class Fault:
     """`full` means that the prompt does not fit. `wait` is what the server asked for, in seconds.
 
     `stale` is a pooled connection that the server had closed, as llama.cpp does after every stream.
+    `images` means that the server refused one, or takes none.
     """
 
     cause: str
@@ -43,9 +45,10 @@ class Fault:
     full: bool = False
     stale: bool = False
     wait: float | None = None
+    images: bool = False
 
 
-def of(error: Exception, client: Client) -> Fault:
+def of(error: Exception, client: Client, *, has_images: bool) -> Fault:
     if isinstance(error, client.sdk.APITimeoutError):
         return Fault(f"{client.route} did not answer in time", "Resume the run, or raise the model setting `timeout`.")
     if isinstance(error, client.sdk.APIConnectionError):
@@ -72,6 +75,8 @@ def of(error: Exception, client: Client) -> Fault:
         return Fault(cause, "Shorten the prompt, or choose a model with a larger context window.", False, full=True)
     if status == 402 or _UNPAID.search(kind if status == 429 else f"{kind} {said}"):
         return Fault(cause, "Check the account's credit, and resume the run.", False)
+    if has_images and status != 429 and _IMAGES.search(said):  # llama.cpp says so with a 500, and OpenRouter with a 404.
+        return Fault(cause, "Check the image, or resume the run with a model that takes images.", False, images=True)
     if status == 404:
         return Fault(cause, f"Check the model's name, and {client.url_variable} ({client.url}). Then resume.", False)
     headers = getattr(getattr(error, "response", None), "headers", {})

@@ -3,13 +3,16 @@
 import json
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from shepherd.models import wire
 from shepherd.models.settings import Settings, left_out
 from shepherd.models.wire import Json
+from shepherd.trace import images
 from shepherd.trace.effects import ModelCall
+from shepherd.trace.images import Image
 from shepherd.trace.messages import Message, Tool, ToolCall, Usage
 from shepherd.trace.outcomes import Reply
 
@@ -19,7 +22,7 @@ _MAX_TOKENS = 32_000  # The protocol has no default.
 _STOPS = {"max_tokens": "length", "model_context_window_exceeded": "length", "pause_turn": "length", "refusal": "refusal"}
 
 
-def request(call: ModelCall, model: str, url: str = "") -> Json:
+def request(call: ModelCall, model: str) -> Json:
     settings = Settings.of(call.settings)
     if settings.seed is not None:
         left_out(PROVIDER, "a seed")
@@ -49,10 +52,17 @@ def request(call: ModelCall, model: str, url: str = "") -> Json:
 
 def _blocks(message: Message) -> list[Json]:
     text = message.text if message.text.strip() else wire.NOTHING
+    shown = [*map(_image, message.images), *[{"type": "text", "text": text}] * bool(message.text.strip())]
     if message.role == "tool":
-        return [{"type": "tool_result", "tool_use_id": message.call_id, "content": text, "is_error": message.is_error}]
+        content = shown if message.images else text
+        return [{"type": "tool_result", "tool_use_id": message.call_id, "content": content, "is_error": message.is_error}]
     uses = [{"type": "tool_use", "id": c.id, "name": c.name, "input": json.loads(c.arguments)} for c in message.tool_calls]
-    return uses if uses and not message.text.strip() else [{"type": "text", "text": text}, *uses]
+    return [*shown, *uses] or [{"type": "text", "text": text}]
+
+
+def _image(image: Image) -> Json:
+    media_type, data = images.to_base64(image)
+    return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
 
 
 def _breakpoints(head: list[Json], turns: list[Json]) -> list[Json]:
@@ -66,7 +76,8 @@ def _breakpoints(head: list[Json], turns: list[Json]) -> list[Json]:
     if not ours:
         return head[-1:]
     results = [block for block in ours[-1] if block["type"] == "tool_result"]
-    return [*head[-1:], *(blocks[-1] for blocks in ours[-2:]), results[-1] if results else ours[-1][0]]
+    opening = next((block for block in ours[-1] if block["type"] != "image"), ours[-1][-1])  # Text follows its images.
+    return [*head[-1:], *(blocks[-1] for blocks in ours[-2:]), results[-1] if results else opening]
 
 
 def _thinking(thinking: bool | int | str | None) -> Json:
@@ -152,11 +163,17 @@ def call(body: Json) -> ModelCall:
         if turn["role"] == "assistant":
             found.append(_assistant(blocks))
             continue
+        shown: tuple[Image, ...] = ()  # They go with the text that follows them.
         for block in blocks:
             if block["type"] == "tool_result":
-                text, failed = wire.text_of(block.get("content")), bool(block.get("is_error"))
-                found.append(Message("tool", text, call_id=block["tool_use_id"], is_error=failed))
+                content, failed = block.get("content"), bool(block.get("is_error"))
+                said = Message("tool", wire.text_of(content), call_id=block["tool_use_id"], is_error=failed)
+                found.append(replace(said, images=wire.images_of(content)))
+            elif more := wire.images_of([block]):
+                shown += more
             else:
-                found.append(Message("user", wire.text_of([block])))
+                found.append(Message("user", wire.text_of([block]), images=shown))
+                shown = ()
+        found += [Message("user", images=shown)] if shown else []
     tools = [Tool(t.get("name", ""), t.get("description", ""), t.get("input_schema", {})) for t in body.get("tools") or ()]
     return ModelCall(f"{PROVIDER}:{body.get('model', '')}", found, wire.text_of(body.get("system")), tools)

@@ -14,10 +14,10 @@ from shepherd.errors import ShepherdError
 from shepherd.models import chat, faults, messages, prices, responses, tokens, warming, wire
 from shepherd.models.client import Client, connect
 from shepherd.models.interface import wanted
-from shepherd.models.settings import Settings
+from shepherd.models.settings import Settings, warn_once
 from shepherd.models.wire import Json
 from shepherd.trace.effects import ModelCall
-from shepherd.trace.messages import Usage
+from shepherd.trace.messages import Message, Usage
 from shepherd.trace.outcomes import Reply
 
 PROTOCOLS: dict[str, Any] = {module.PROVIDER: module for module in (messages, responses, chat)}
@@ -28,6 +28,10 @@ _LONGEST_WAIT = 300  # A server that asks for more ends the run, which can be re
 _BEFORE_READING = ("response.created", "response.queued", "response.in_progress", "ping")
 
 
+class _ImagesRefused(ShepherdError):
+    _recorded_as = "shepherd.errors:ShepherdError"
+
+
 class Remote:
     """The SDKs' own retries are off, as they do not cover a stream that breaks. Nothing of a broken reply is used."""
 
@@ -36,8 +40,22 @@ class Remote:
         self._provider, _, self._model = name.partition(":")
 
     def complete(self, call: ModelCall) -> Reply:
-        body = PROTOCOLS[self._provider].request(call, self._model, connect(self._provider).url)
-        return self.send(call, body, {})[0]
+        """A model that cannot see may still read a picture. That must not end its run, or every resume of it."""
+        try:
+            return self.send(call, self._request(call), {})[0]
+        except _ImagesRefused as error:
+            if not any(message.role == "tool" and message.images for message in call.messages):
+                raise
+            blind = replace(call, messages=list(map(_without_images, call.messages)))
+            reply = self.send(blind, self._request(blind), {})[0]
+            warn_once(f"{error.cause} The images in tools' results are left out, and the model is told so.")
+            return replace(reply, details=reply.details | {"images_refused": True})
+
+    def _request(self, call: ModelCall) -> Json:
+        if self._provider == chat.PROVIDER:
+            return chat.request(call, self._model, connect(self._provider).url)
+        request = messages.request if self._provider == messages.PROVIDER else responses.request
+        return request(call, self._model)
 
     def send(self, call: ModelCall, body: Json, headers: dict[str, str]) -> tuple[Reply, Json | None]:
         """The reply to a request, and the response that it was read from."""
@@ -53,11 +71,13 @@ class Remote:
                 except Exception as error:
                     if isinstance(error, ShepherdError) and not isinstance(error, wire.Broken):
                         raise
-                    fault = faults.of(error, client)
+                    fault = faults.of(error, client, has_images=any(message.images for message in call.messages))
                     client.reached |= not isinstance(error, client.sdk.APIConnectionError)
             cause = client.without_keys(fault.cause)[:500].rstrip(".")
             if fault.full and call.purpose != "ask":  # The agent loop records this, and compacts.
                 return Reply(usage=Usage(), stop="full", details={"error": cause}), None
+            if fault.images:
+                raise _ImagesRefused(f"{self.name} refused an image: {cause}.", fault.hint)
             if fault.stale and not attempt:
                 continue
             if (fault.wait or 0) > _LONGEST_WAIT:
@@ -107,6 +127,12 @@ class Remote:
             reply = replace(reply, details=exact)
         long_lived = self._provider == messages.PROVIDER and settings.lifetime > 300
         return prices.priced(reply, self._model, client.url + "/", long_lived=long_lived), response
+
+
+def _without_images(message: Message) -> Message:
+    if message.role != "tool" or not message.images:
+        return message
+    return replace(message, text=f"{message.text}\n[You cannot be shown this result's images.]", images=())
 
 
 def _watched(events: Iterator[Json], on_begin: Sequence[Callable[[], None]]) -> Iterator[Json]:

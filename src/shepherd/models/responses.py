@@ -14,7 +14,7 @@ PROVIDER = "openai"
 PATH = "/responses"
 
 
-def request(call: ModelCall, model: str, url: str = "") -> Json:
+def request(call: ModelCall, model: str) -> Json:
     settings = Settings.of(call.settings)
     if settings.seed is not None:
         left_out(PROVIDER, "a seed")
@@ -49,12 +49,14 @@ def caching(call: ModelCall, settings: Settings, *offered: str) -> Json:
 
 
 def _items(message: Message) -> list[Json]:
+    parts = [{"type": "input_image", "image_url": wire.data_url(image), "detail": "auto"} for image in message.images]
+    parts += [{"type": "input_text", "text": message.text}] if parts and message.text else []
     if message.role == "tool":
-        return [{"type": "function_call_output", "call_id": message.call_id, "output": message.text}]
+        return [{"type": "function_call_output", "call_id": message.call_id, "output": parts or message.text}]
     calls = [
         {"type": "function_call", "call_id": c.id, "name": c.name, "arguments": c.arguments} for c in message.tool_calls
     ]
-    said = {"type": "message", "role": message.role, "content": message.text or wire.NOTHING}
+    said = {"type": "message", "role": message.role, "content": parts or message.text or wire.NOTHING}
     return calls if calls and not message.text else [said, *calls]
 
 
@@ -118,7 +120,8 @@ def call(body: Json) -> ModelCall:
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
         kind, text = item.get("type", "message"), wire.text_of(item.get("content"))
         if kind.endswith("_output"):
-            found.append(Message("tool", wire.text_of(item.get("output")), call_id=item.get("call_id")))
+            output = item.get("output")
+            found.append(Message("tool", wire.text_of(output), call_id=item.get("call_id"), images=wire.images_of(output)))
         elif "call_id" in item or item.get("role") == "assistant":
             turn = found.pop() if found and found[-1].role == "assistant" else Message("assistant")
             calls = [_tool_call(item)] if "call_id" in item else []
@@ -126,7 +129,7 @@ def call(body: Json) -> ModelCall:
         elif item.get("role") in ("system", "developer") and not found:
             system.append(text)
         elif kind == "message":
-            found.append(Message("user", text))
+            found.append(Message("user", text, images=wire.images_of(item.get("content"))))
     offered = body.get("tools") or ()
     tools = [Tool(t.get("name", t["type"]), t.get("description") or "", t.get("parameters") or {}) for t in offered]
     return ModelCall(f"{PROVIDER}:{body.get('model', '')}", found, "\n\n".join(system), tools)

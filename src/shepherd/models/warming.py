@@ -25,8 +25,8 @@ def prefixes(call: ModelCall, server: str) -> list[object]:
     found: list[object] = []
     for end in (last, max(stem, last) + 1):
         size = sum(map(len, head)) + sum(len(m.text) + sum(len(c.arguments) for c in m.tool_calls) for m in messages[:end])
-        if size >= _SMALLEST:
-            found.append((hash(head), hash(tuple((m.text, m.tool_calls) for m in messages[:end]))))
+        if size >= _SMALLEST or any(m.images for m in messages[:end]):
+            found.append((hash(head), hash(tuple((m.text, m.tool_calls, m.images) for m in messages[:end]))))
     return found
 
 

@@ -13,7 +13,9 @@ from typing import Any, TypeAlias
 
 from shepherd.errors import ShepherdError
 from shepherd.models.settings import Settings
+from shepherd.trace import images
 from shepherd.trace.effects import ModelCall
+from shepherd.trace.images import Image
 from shepherd.trace.messages import Message, ToolCall
 
 Json: TypeAlias = dict[str, Any]
@@ -85,10 +87,28 @@ def as_text(arguments: Any) -> str:
 
 
 def text_of(content: Any) -> str:
-    """The text of a string, or of a list of parts. An image or a file is only named."""
+    """The text of a string, or of a list of parts. A file, or an image that is only an address, is named."""
     if not isinstance(content, list):
         return str(content or "")
-    return "\n".join(str(part.get("text", part.get("refusal", f"[{part.get('type')}]"))) for part in content)
+    parts = (part for part in content if not _image(part))
+    return "\n".join(str(part.get("text", part.get("refusal", f"[{part.get('type')}]"))) for part in parts)
+
+
+def images_of(content: Any) -> tuple[Image, ...]:
+    return tuple(filter(None, map(_image, content))) if isinstance(content, list) else ()
+
+
+def _image(part: Json) -> Image | None:
+    match part:
+        case {"type": "image", "source": {"type": "base64", "data": str(text)}}:
+            return images.from_base64(text)
+        case {"type": "image_url" | "input_image", "image_url": str(url) | {"url": str(url)}} if url.startswith("data:"):
+            return images.from_base64(url.partition(";base64,")[2])
+    return None
+
+
+def data_url(image: Image) -> str:
+    return "data:{};base64,{}".format(*images.to_base64(image))
 
 
 def family(call: ModelCall) -> str:

@@ -219,12 +219,14 @@ class Sandbox(ABC):
             self.state = self.state._replace(shell=self._shell[0])
         return result
 
-    def execute(self, batch: Batch, script: str, policy: Policy, data: bytes | None = None) -> ShellResult:
+    def execute(
+        self, batch: Batch, script: str, policy: Policy, data: bytes | None = None, timeout: float = 120.0
+    ) -> ShellResult:
         """Run a script of ours at the root, in the jail, with `data` as its input and no shell state."""
         _, exchange = self._ready()
         files = {"input": data or b""}
         argv = [self.bash(), "--norc", "-c", f"PATH=/usr/bin:/bin:$PATH; exec <{shlex.quote(exchange)}/input; {script}"]
-        return self._command(batch, policy, [*argv, "shepherd"], 120.0, files, None)[0]
+        return self._command(batch, policy, [*argv, "shepherd"], timeout, files, None)[0]
 
     def _command(
         self,

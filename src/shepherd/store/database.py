@@ -14,7 +14,7 @@ from shepherd.errors import Damaged, ShepherdError
 from shepherd.store import holders
 from shepherd.store.directory import Followed
 
-FORMAT = 1
+FORMAT = 2
 RESTORE = "Restore the store from a backup, or move its directory aside to start anew."
 _PATIENCE = 120.0
 _SHRINK_PAGES = 512
@@ -70,6 +70,7 @@ class Database:
         self._connection: sqlite3.Connection | None = None
         self._pid = os.getpid()
         self._writes = 0
+        self._format = FORMAT  # The store's, when it was last read.
         self._checkpoint: threading.Thread | None = None
         self._connect()
 
@@ -88,7 +89,8 @@ class Database:
             return self._connection
         try:
             db = sqlite3.connect(self._address(), timeout=_PATIENCE, isolation_level=None, check_same_thread=False, uri=True)
-            if not self._version(db):
+            self._format = self._version(db)
+            if not self._format:
                 self._create(db)
             db.execute("PRAGMA synchronous=NORMAL")
             db.execute("PRAGMA secure_delete=FAST")  # Or else, in some builds, freeing space takes as much again.
@@ -160,17 +162,31 @@ class Database:
                 return
             try:
                 self._execute("BEGIN IMMEDIATE")
+                is_raised = self._format < FORMAT and self._raise_format(db)
                 yield
                 db.execute("COMMIT")
+                self._format = FORMAT
             except sqlite3.Error as error:
                 raise disk_error(error, self.path) from error
             finally:
                 if db.in_transaction:
                     db.rollback()
+            if is_raised:
+                import logging
+
+                said = "The store is now in format %d, which earlier releases of Shepherd cannot open."
+                logging.getLogger("shepherd").warning(said, FORMAT)
             self._writes += 1
             if self._writes >= _CHECKPOINT_WRITES and not (self._checkpoint and self._checkpoint.is_alive()):
                 self._writes, self._checkpoint = 0, threading.Thread(target=self._copy_log, daemon=True)
                 self._checkpoint.start()
+
+    def _raise_format(self, db: sqlite3.Connection) -> bool:
+        """Each format only adds to the last. The number changes with the first write, so reading locks no release out."""
+        if self._version(db) == FORMAT:
+            return False
+        db.execute(f"PRAGMA user_version={FORMAT}")
+        return True
 
     def _copy_log(self) -> None:
         with suppress(sqlite3.Error), closing(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=rw", uri=True)) as db:

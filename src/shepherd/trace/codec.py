@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from shepherd.errors import Damaged
-from shepherd.trace import effects, outcomes
+from shepherd.trace import effects, images, outcomes
 from shepherd.trace.effects import Effect
 from shepherd.trace.grants import Policy
 from shepherd.trace.messages import Conversation, Tool, ToolCall, Usage
@@ -12,6 +12,7 @@ from shepherd.trace.objects import Blob, Links, Sink, Source, encode_record, loa
 from shepherd.trace.outcomes import Outcome
 
 _INLINE = 2048
+_VALUES = ("task", "arguments", "value")  # The fields that may refer to images.
 _T = TypeVar("_T", Effect, Outcome)
 
 
@@ -64,6 +65,10 @@ def encode(item: Effect | Outcome, sink: Sink, links: Links) -> dict[str, Any]:
         elif name == "image" and value and value.get("tree"):
             links.trees.append(value["tree"])
         data[name] = value
+    if held := images.by_id([data[name] for name in _VALUES if name in data]):
+        data = images.replaced(data, held, images.refer)
+        data["images"] = [images.save(image, sink) for image in held.values()]
+        links.blobs += data["images"]
     return data
 
 
@@ -94,6 +99,9 @@ def _decode_field(name: str, value: Any, source: Source) -> Any:
 
 def _decode(kinds: dict[str, type[_T]], data: dict[str, Any], source: Source) -> _T:
     try:
+        if "images" in data:
+            held = {oid: images.stored(source, oid) for oid in data["images"]}
+            data = {name: images.replaced(value, held) for name, value in data.items() if name != "images"}
         return kinds[data["kind"]](**{k: _decode_field(k, v, source) for k, v in data.items() if k != "kind"})
     except (KeyError, TypeError) as error:
         raise Damaged(f"a step cannot be read ({error!r})") from error

@@ -130,6 +130,18 @@ class FunctionCall(_Call):
 
 
 @dataclass(frozen=True)
+class McpCall(_Call):
+    """A call of a tool of the MCP server that the command `server` starts. With no `name`, it lists the tools."""
+
+    kind = "mcp"
+    server: str = ""
+    timeout: float = 120.0
+
+    def __str__(self) -> str:
+        return f"mcp {super().__str__()}" if self.name else f"mcp tools of {self.server}"
+
+
+@dataclass(frozen=True)
 class Say(Effect):
     """A note for the agent, which it reads at its next model call."""
 

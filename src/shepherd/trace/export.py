@@ -2,10 +2,10 @@
 
 from base64 import b64encode
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass, replace
 from typing import Any
 
-from shepherd.trace import summary
+from shepherd.trace import images, summary
 from shepherd.trace.commit import Commit, asked, data, kind, origin
 from shepherd.trace.effects import Effect
 from shepherd.trace.grants import Policy
@@ -59,7 +59,18 @@ def encode(item: Effect | Outcome, sent: set[str]) -> dict[str, Any]:
             found |= _conversation(value, sent)
         else:
             found[name] = _plain(value)
-    return found
+    return found | _images(images.by_id(found).values())
+
+
+def _images(held: Iterable[images.Image]) -> dict[str, Any]:
+    found = [dict(zip(("id", "media_type", "base64"), (one.id, *images.to_base64(one)), strict=True)) for one in held]
+    return {"images": found} if found else {}
+
+
+def _message(message: Message) -> dict[str, Any]:
+    plain = asdict(replace(message, images=()))
+    del plain["images"]
+    return plain | _images(message.images)
 
 
 def exact(name: str, content: bytes) -> dict[str, str]:
@@ -75,7 +86,7 @@ def _conversation(conversation: Conversation, sent: set[str]) -> dict[str, Any]:
         tip, message = next(links)
         new.append(message)
     sent.add(conversation.id or "")
-    return {"conversation": conversation.id, "extends": tip.id, "messages": [asdict(one) for one in reversed(new)]}
+    return {"conversation": conversation.id, "extends": tip.id, "messages": [_message(one) for one in reversed(new)]}
 
 
 def _plain(value: Any) -> Any:

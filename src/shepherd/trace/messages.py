@@ -7,6 +7,9 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal, overload
 
+from shepherd.errors import Invalid
+from shepherd.trace import images
+from shepherd.trace.images import Image
 from shepherd.trace.objects import Links, Sink, Source, encode_record, load_record, object_id
 
 
@@ -42,6 +45,16 @@ class Message:
     call_id: str | None = None
     is_error: bool = False
     native: dict[str, Any] | None = None
+    images: Sequence[Image] = ()
+
+    def __post_init__(self) -> None:
+        if self.images == ():
+            return
+        if not (isinstance(self.images, list | tuple) and all(isinstance(one, Image) for one in self.images)):
+            raise Invalid(f"images={self.images!r:.60} is not a list of images.", "Write images=[sp.Image(PATH)].")
+        if self.images and self.role == "assistant":
+            raise Invalid("An assistant's message cannot hold an image.", "Put it in a user's message, or a tool's.")
+        object.__setattr__(self, "images", tuple(self.images))
 
 
 @dataclass(frozen=True)
@@ -98,7 +111,7 @@ class Conversation(Sequence[Message]):
             if tip._link is None:
                 assert tip._source
                 data = load_record(tip._source, tip.id)
-                tip._link = Conversation(data["before"], tip._source), decode_message(data["message"])
+                tip._link = Conversation(data["before"], tip._source), decode_message(data["message"], tip._source)
             yield tip._link
             tip = tip._link[0]
 
@@ -108,6 +121,8 @@ class Conversation(Sequence[Message]):
             unsaved.append(link := next(links))
             tip = link[0]
         for link in reversed(unsaved):
+            for image in link[1].images:
+                images.save(image, sink)
             sink.put(_encode(*link))
 
     @cached_property
@@ -142,10 +157,13 @@ def _encode(before: Conversation, message: Message) -> bytes:
     data = {f.name: value for f in fields(message) if (value := getattr(message, f.name))}
     if message.tool_calls:
         data["tool_calls"] = [vars(call) for call in message.tool_calls]
+    if message.images:
+        data["images"] = links.blobs = [image.id for image in message.images]
     return encode_record({"before": before.id, "message": data}, links)
 
 
-def decode_message(data: dict[str, Any]) -> Message:
+def decode_message(data: dict[str, Any], source: Source) -> Message:
     calls = tuple(ToolCall(**call) for call in data.get("tool_calls", ()))
     whole: dict[str, Any] = {**data, "tool_calls": calls}
+    whole["images"] = tuple(images.stored(source, oid) for oid in data.get("images", ()))
     return Message(**whole)

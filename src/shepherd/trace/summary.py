@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from shepherd.trace import changes
+from shepherd.trace import changes, images
 from shepherd.trace.changes import Change
 from shepherd.trace.commit import Commit, asked, data, origin, work_tree
 from shepherd.trace.effects import EditFile, Effect, ModelCall, Say, Shell, Start, WriteFile
@@ -155,7 +155,9 @@ def sections(commit: Commit, limit: int) -> list[tuple[str, str]]:
     if isinstance(outcome, ShellResult):
         found += [(name, raw(outcome, name).excerpt(limit)) for name in ("stdout", "stderr")]
     elif isinstance(outcome, Content):
-        found.append(("content", raw(outcome, "text").excerpt(limit)))
+        blob = raw(outcome, "text")
+        name = images.format_of_blob(blob)
+        found.append(("content", f"[a {name.upper()} image of {blob.size:,} bytes]" if name else blob.excerpt(limit)))
     elif isinstance(outcome, Reply):
         found += [("reply", outcome.text), *((f"calls {call.name}", _arguments(call)) for call in outcome.tool_calls)]
     elif isinstance(outcome, Returned) and outcome.value is not None:
@@ -166,6 +168,7 @@ def sections(commit: Commit, limit: int) -> list[tuple[str, str]]:
 
 
 def text_of(value: Any) -> str:
+    value = images.resolved(value, lambda image: f"[image {image.id[:8]}]")
     return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
 
 

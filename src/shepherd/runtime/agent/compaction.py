@@ -17,6 +17,7 @@ ASK = (
 _SUMMARY = "The work so far has been summarized, to make room. Its files are still in place.\n\n{}\n\nGo on from there."
 _SHARE = 0.85  # Of a known context window. The rest is for the summary.
 _CHARACTERS_A_TOKEN = 3  # On the low side, as for code.
+_TOKENS_AN_IMAGE = 1600  # Providers scale a large one down to about this.
 
 
 def is_due(request: ModelCall, last: Reply) -> bool:
@@ -27,8 +28,8 @@ def is_due(request: ModelCall, last: Reply) -> bool:
     if type(limit) is not int or limit <= 0:
         return False
     if last.usage.input_tokens is None:
-        return _size(request.messages) // _CHARACTERS_A_TOKEN > limit
-    added = _size(request.messages[last_reply(request.messages) + 1 :]) // _CHARACTERS_A_TOKEN
+        return _tokens(request.messages) > limit
+    added = _tokens(request.messages[last_reply(request.messages) + 1 :])
     return last.usage.input_tokens + (last.usage.output_tokens or 0) + added > limit
 
 
@@ -64,6 +65,10 @@ def _plain(message: Message) -> str:
 
 def _size(messages: Sequence[Message]) -> int:
     return sum(len(_plain(message)) for message in messages)
+
+
+def _tokens(messages: Sequence[Message]) -> int:
+    return _size(messages) // _CHARACTERS_A_TOKEN + _TOKENS_AN_IMAGE * sum(len(message.images) for message in messages)
 
 
 def _cut(text: str, room: int) -> str:

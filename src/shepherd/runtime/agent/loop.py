@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from shepherd.errors import ShepherdError
-from shepherd.runtime.agent import compaction, run_tools, tools, wording
+from shepherd.runtime.agent import compaction, run_tools, served, tools, wording
+from shepherd.runtime.agent.served import Served
 from shepherd.runtime.agent.transcript import Transcript
 from shepherd.runtime.engine.frame import Frame
 from shepherd.runtime.steering import Steering
@@ -27,7 +28,8 @@ def run(steering: Steering) -> Returned | Failed:
     recorder = execution.recorder
     transcript = Transcript(recorder.trace, frame.name, execution.playback.began(frame.name), tools.opening(spec))
     own = run_tools.tools(steering) | frame.tools()
-    offered = _offered(spec, own)
+    theirs = served.tools(frame, {*tools.built_in(spec), *own, "finish"})
+    offered = _offered(spec, own, theirs)
     idle = 0
     while True:
         action: Callable[[], object] | None = None
@@ -48,7 +50,7 @@ def run(steering: Steering) -> Returned | Failed:
                         if not (transcript.notes or execution.notes or wording.was_refused(frame)):
                             break
                     else:
-                        valid = _action(frame, own, call, index, f"{transcript.step}.{index}")
+                        valid = _action(frame, own, theirs, call, index, f"{transcript.step}.{index}")
                     if call.name == "finish" or index in transcript.cancelled:
                         raise ShepherdError("Not run:", "a note from the user came first.")
                     action, idle = valid, 0
@@ -97,8 +99,8 @@ def _stuck(transcript: Transcript) -> ShepherdError:
     return ShepherdError(cause, _NEXT_STEP)
 
 
-def _offered(spec: dict[str, Any], own: dict[str, Function]) -> list[Tool]:
-    extra = [as_tool(function, name) for name, function in own.items()]
+def _offered(spec: dict[str, Any], own: dict[str, Function], theirs: dict[str, Served]) -> list[Tool]:
+    extra = [*(as_tool(function, name) for name, function in own.items()), *(one.tool for one in theirs.values())]
     return [*tools.built_in(spec).values(), *extra, *[tools.finish(spec)] * tools.has_finish(spec)]
 
 
@@ -132,12 +134,17 @@ def _result(frame: Frame, given: dict[str, Any]) -> Returned:
     return Returned(signature.dump_result(signature.load_result(given["result"])) if signature else given["result"])
 
 
-def _action(frame: Frame, own: dict[str, Function], call: ToolCall, index: int, label: str) -> Callable[[], object]:
+def _action(
+    frame: Frame, own: dict[str, Function], theirs: dict[str, Served], call: ToolCall, index: int, label: str
+) -> Callable[[], object]:
     """What to do for a tool call. Raises what to tell the model instead."""
     if call.name in (built_in := tools.built_in(frame.spec)):
         return partial(frame.execution.perform, frame, tools.effect(call.name, tools.arguments(call)), call=index)
+    if call.name in theirs:
+        effect = replace(theirs[call.name].call, arguments=tools.arguments(call))
+        return partial(frame.execution.perform, frame, effect, call=index)
     if call.name not in own:
-        names = [*built_in, *own, *["finish"] * tools.has_finish(frame.spec)]
+        names = [*built_in, *own, *theirs, *["finish"] * tools.has_finish(frame.spec)]
         raise ShepherdError(f"There is no tool {call.name!r}.", f"There are: {', '.join(names) or 'none'}.")
     signature = own[call.name]._signature
     given = tools.arguments(call) | frame.handles_for(own[call.name])

@@ -6,8 +6,10 @@ from typing import Any
 
 from shepherd.errors import Invalid
 from shepherd.runtime.tasks import handles
+from shepherd.trace import images
 from shepherd.trace.effects import EditFile, Effect, ReadFile, WriteFile
-from shepherd.trace.messages import Tool, ToolCall
+from shepherd.trace.images import Image
+from shepherd.trace.messages import Message, Tool, ToolCall
 
 # Nothing that varies between runs may stand in a prompt, or forks would lose the cache.
 SYSTEM = (
@@ -34,7 +36,7 @@ BUILT_IN = {
             "command",
             timeout={"type": "number", "description": "seconds"},
         ),
-        _tool("read", "Read a file.", "path"),
+        _tool("read", "Read a text file or an image.", "path"),
         _tool("write", "Write a whole file, making its directories.", "path", "content"),
         _tool("edit", "Replace `old`, which must stand exactly once in the file, with `new`.", "path", "old", "new"),
     )
@@ -59,10 +61,17 @@ def finish(spec: Mapping[str, Any]) -> Tool:
     return Tool("finish", "End the task with its result.", spec["returns"])
 
 
-def opening(spec: Mapping[str, Any]) -> str:
+def opening(spec: Mapping[str, Any]) -> Message:
     """The first message: the instruction, and each argument. Replays rely on how it begins; see `wording.py`."""
-    lines = [f"{name}: {_argument(value)}" for name, value in spec["arguments"].items()]
-    return "\n\n".join(filter(None, [spec["instruction"], "\n".join(lines)]))
+    given, shown = set_apart(spec["arguments"])
+    lines = [f"{name}: {_argument(value)}" for name, value in given.items()]
+    return Message("user", "\n\n".join(filter(None, [spec["instruction"], "\n".join(lines)])), images=shown)
+
+
+def set_apart(data: Any) -> tuple[Any, list[Image]]:
+    """`data` with a number in the place of each image, and the images."""
+    shown = list(images.by_id(data).values())
+    return images.resolved(data, lambda image: f"[image {shown.index(image) + 1}]"), shown
 
 
 def _argument(value: Any) -> str:

@@ -1,13 +1,18 @@
 """An agent's conversation, as a fold over the trace. Nothing else is needed to take it up again."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
+from shepherd.errors import Invalid
 from shepherd.history.trace import Trace
 from shepherd.runtime.agent import compaction, tools
+from shepherd.trace import images
 from shepherd.trace.commit import Commit, asked, is_turn, kind, origin
-from shepherd.trace.effects import ModelCall, Say
+from shepherd.trace.effects import McpCall, ModelCall, Say
+from shepherd.trace.images import Image
 from shepherd.trace.messages import Conversation, Message, ToolCall
+from shepherd.trace.objects import Blob
 from shepherd.trace.outcomes import Content, Failed, Outcome, Reply, Returned, ShellResult, raw
 
 _SHOWN = 30_000  # Bytes of one stream. A file gets twice that.
@@ -39,6 +44,23 @@ def render(outcome: Outcome) -> str:
     return f"{outcome} {outcome.hint}".strip() if isinstance(outcome, Failed) else str(outcome)
 
 
+def result(commit: Commit) -> Message:
+    """A step as the answer to a tool call, with its images."""
+    outcome, shown = commit.outcome, list[Image]()
+    if isinstance(outcome, Content) and images.format_of_blob(raw(outcome, "text")):
+        try:
+            images.require_small(raw(outcome, "text").size)
+            return Message("tool", "[image 1]", images=[Image(raw(outcome, "text").read())])
+        except Invalid as error:
+            outcome = Failed.of(error)
+    elif isinstance(outcome, Returned):
+        value, shown = tools.set_apart(outcome.value)
+        is_prose = shown and isinstance(value, list) and all(isinstance(part, str) for part in value)
+        outcome = Returned("\n".join(value) if is_prose else value)
+    text = Blob(render(outcome)).excerpt(2 * _SHOWN) if kind(commit) == McpCall.kind else render(outcome)
+    return Message("tool", text, is_error=isinstance(outcome, Failed), images=shown)
+
+
 def _concerns_the_model(note: dict[str, Any]) -> bool:
     return note.get("kind") != "contact" and not (note.get("kind") == "refused" and note.get("inferred"))
 
@@ -50,7 +72,7 @@ class Transcript:
     says that it did not fit, and `failures` counts the tries at a summary since.
     """
 
-    def __init__(self, trace: Trace, frame: str, began: bool, opening: str) -> None:
+    def __init__(self, trace: Trace, frame: str, began: bool, opening: Message) -> None:
         self._frame = frame
         self.request: ModelCall | None = None
         self.reply: Reply | None = None
@@ -61,7 +83,7 @@ class Transcript:
         self.cancelled: set[int] = set()  # The calls that a note came before.
         self.overflowed = False
         self.failures = 0
-        self._sent = self._next = Conversation().plus(Message("user", opening))
+        self._sent = self._next = Conversation().plus(opening)
         turns = (commit for commit in reversed(trace) if is_turn(commit, frame) and _request(commit).purpose != "compact")
         last = next(turns, None) if began else None
         self._seen = last.step - 1 if last else trace.head.step
@@ -86,8 +108,7 @@ class Transcript:
             else:
                 self._replied(request, commit.outcome, commit.step)
         elif by.frame == self._frame and by.call is not None:
-            outcome = commit.outcome
-            self.answer(by.call, render(outcome), error=isinstance(outcome, Failed))
+            self._answer(by.call, result(commit))
         elif kind(commit) == Say.kind and isinstance(note := commit.effect, Say) and not isinstance(commit.outcome, Failed):
             self.notes.append(note.text)
             self.cancelled |= set() if by.waited else {index for index, _ in self.pending()}
@@ -117,13 +138,13 @@ class Transcript:
         left = [(index, call) for index, call in enumerate(calls) if index not in self.answers]
         return sorted(left, key=lambda pair: pair[1].name == "finish")
 
-    def answer(self, index: int, text: str, *, error: bool = False) -> None:
+    def _answer(self, index: int, message: Message) -> None:
         assert self.reply
-        self.answers[index] = Message("tool", text, call_id=self.reply.tool_calls[index].id, is_error=error)
+        self.answers[index] = replace(message, call_id=self.reply.tool_calls[index].id)
 
     def refuse(self, index: int, text: str) -> None:
         self.refused.add(text)
-        self.answer(index, text, error=True)
+        self._answer(index, Message("tool", text, is_error=True))
 
     def messages(self, *, notes: bool = True) -> Conversation:
         """The next request's messages. A reply that nothing else answers gets a nudge."""

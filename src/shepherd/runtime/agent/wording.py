@@ -13,12 +13,14 @@ from shepherd.runtime.engine.frame import Frame
 from shepherd.runtime.tasks import references
 from shepherd.trace.commit import asked
 from shepherd.trace.effects import Effect, ModelCall, TaskCall
-from shepherd.trace.messages import Tool
+from shepherd.trace.messages import Message, Tool
 
 
 def same_tools(frame: Frame, offered: Sequence[Tool], sent: Sequence[Tool]) -> bool:
     """Whether the tools that were `sent` differ from those `offered` now in our part alone."""
     ours = {tool.name for tool in offered} - set(frame.task._tools if frame.task else ()) - {"finish"}
+    if "mcp" in frame.spec:  # The servers' tools are the user's too.
+        ours &= tools.built_in(frame.spec).keys()
     if "builtin" in frame.spec and [tool.name for tool in offered] != [tool.name for tool in sent]:
         return False
     return _theirs(offered, ours) == _theirs(sent, ours)
@@ -37,7 +39,7 @@ def as_recorded(frame: Frame, transcript: Transcript, request: ModelCall, offere
         return request
     if recorded.tools and not same_tools(frame, offered, recorded.tools):
         return request
-    if editable and transcript.request is None and not _same_opening(frame, recorded.messages[0].text):
+    if editable and transcript.request is None and not _same_opening(frame, recorded.messages[0]):
         return request
     # The user's validators word these too, and an edit may be about just that.
     if edited and not transcript.refused <= {message.text for message in recorded.messages}:
@@ -67,7 +69,7 @@ def _same_shape(frame: Frame, recorded: ModelCall, request: ModelCall) -> bool:
     )
 
 
-def _same_opening(frame: Frame, opening: str) -> bool:
+def _same_opening(frame: Frame, opening: Message) -> bool:
     spec = frame.spec
     if opening == tools.opening(spec):
         return True
@@ -79,7 +81,7 @@ def _same_opening(frame: Frame, opening: str) -> bool:
     if not (commit and isinstance(call := commit.effect, TaskCall) and call.arguments):
         return False
     head = tools.opening({**spec, "arguments": {next(iter(spec["arguments"]), ""): ""}})
-    return opening.startswith(head) and call.arguments == references.placeless(spec["arguments"])
+    return opening.text.startswith(head.text) and call.arguments == references.placeless(spec["arguments"])
 
 
 def _next(frame: Frame) -> Effect | None:

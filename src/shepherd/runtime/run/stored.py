@@ -23,6 +23,7 @@ from shepherd.runtime.verbs import results
 from shepherd.runtime.verbs.declaration import verb
 from shepherd.runtime.verbs.results import Restored
 from shepherd.store.runs import RunRecord
+from shepherd.trace import images
 from shepherd.trace.commit import Commit, state
 from shepherd.trace.outcomes import Failed
 
@@ -94,15 +95,15 @@ class Stored(RunRef):
     @verb("watch")
     def _result(self) -> list[Any]:
         record = self._record
-        return [record.info.result] if record.status == "finished" else []
+        return [images.attached(record.info.result, self._history.store.objects)] if record.status == "finished" else []
 
     @property
     def result(self) -> Any:
-        """The task's value once it has finished: typed if this process has the task, or else JSON data."""
+        """The task's value once it has finished: typed if this process has the task, or else JSON data and images."""
         found = self._result()
         signature = self._task_signature() if found else None
         if signature is None:
-            return found[0] if found else None
+            return images.resolved(found[0]) if found else None
         value = references.replaced(signature.load_result(found[0]), Named, self._returned_run)
         if self._writable is None:
             return value

@@ -12,18 +12,20 @@ from shepherd.errors import Conflict, ShepherdError
 from shepherd.history import diffs
 from shepherd.history.trace import Trace
 from shepherd.runtime.step import files
+from shepherd.runtime.step.mcp_pipes import Pipes
+from shepherd.runtime.tasks import servers
 from shepherd.runtime.tasks.handlers import Handler, dispatch
 from shepherd.sandbox.base import MOVE_AT_MOST, Backend
 from shepherd.store.database import disk_error
 from shepherd.store.store import Store
 from shepherd.trace import codec, tree
 from shepherd.trace.commit import Commit, Origin, State, state, write_commit
-from shepherd.trace.effects import EditFile, Effect, Finish, Merge, ReadFile, Say, Shell, Start, WriteFile
+from shepherd.trace.effects import EditFile, Effect, Finish, McpCall, Merge, ReadFile, Say, Shell, Start, WriteFile
 from shepherd.trace.grants import Policy
 from shepherd.trace.objects import Links, encode_record
 from shepherd.trace.outcomes import Failed, Outcome, Returned, ShellResult
 
-_IN_SANDBOX = (Shell, ReadFile, WriteFile, EditFile, Merge)
+_IN_SANDBOX = (Shell, ReadFile, WriteFile, EditFile, Merge, McpCall)
 
 
 class Actor(Protocol):
@@ -114,6 +116,8 @@ class Recorder:
                     self.sandbox.restore(self.batch, state(same), self.store.anchor(same.id))
                 outcome: Outcome = same.outcome if same else inside(chosen) if inside else self._in_sandbox(chosen, actor)
                 reached.update(() if same else _contact(outcome))
+                if isinstance(chosen, McpCall) and self.sandbox.proxy:
+                    reached.update(_contact(ShellResult(notes=self.sandbox.proxy.take())))
                 after, head = self._capture().tree, self.trace.head
                 return (own := outcome._bound(lambda: diffs.staged(self.batch, head, before, after)))
 
@@ -167,7 +171,7 @@ class Recorder:
         finally:
             self.turn.release()
 
-    def _in_sandbox(self, effect: Shell | ReadFile | WriteFile | EditFile | Merge, actor: Actor) -> Outcome:
+    def _in_sandbox(self, effect: Shell | ReadFile | WriteFile | EditFile | Merge | McpCall, actor: Actor) -> Outcome:
         if isinstance(effect, Merge):
             try:
                 merged = diffs.merged(self.store, self.batch, self.trace, self._capture().tree, effect)
@@ -178,6 +182,12 @@ class Recorder:
         self._in_command = actor
         try:
             actor.check()
+            if isinstance(effect, McpCall):
+                servers.require_sdk()
+                from shepherd.runtime.step import mcp_client
+
+                timeout = min(effect.timeout, actor.time_left() or effect.timeout)
+                return mcp_client.perform(Pipes(self.sandbox, self.batch, effect.server, actor.policy, timeout), effect)
             if not isinstance(effect, Shell):
                 return files.perform(self.sandbox, self.batch, effect, actor.policy)
             if (left := actor.time_left()) is not None:
@@ -286,4 +296,4 @@ def _contact(outcome: Outcome) -> set[str]:
 
 def reaches_outside(effect: Effect, policy: Policy) -> bool:
     """Whether an effect can do something that no revert takes back."""
-    return bool(policy.hosts) if isinstance(effect, Shell) else effect.kind == "function"
+    return bool(policy.hosts) if isinstance(effect, Shell | McpCall) else effect.kind == "function"

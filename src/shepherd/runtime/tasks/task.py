@@ -18,6 +18,7 @@ from shepherd.errors import ShepherdError
 from shepherd.models import Model
 from shepherd.runtime.tasks import ambient, references, run_options, values
 from shepherd.runtime.tasks.calls import EffectFunction
+from shepherd.runtime.tasks.servers import McpServer
 from shepherd.runtime.tasks.signature import Function, Signature
 from shepherd.runtime.tasks.threads import in_thread
 from shepherd.trace.objects import object_id
@@ -37,7 +38,7 @@ class Options(TypedDict, total=False):
     builtin: Sequence[str] | None
     model: Model | str | None
     settings: Mapping[str, Any]
-    tools: Sequence[Callable[..., Any]]
+    tools: Sequence[Callable[..., Any] | McpServer]
     subtasks: Mapping[str, Task[..., Any]]
     image: str | os.PathLike[str] | None
     tags: Mapping[str, run_options.Tag]
@@ -63,6 +64,7 @@ class Task(Function, references.TaskRef, Generic[P, R]):
         self._options: Options = {}
         self._tools: dict[str, Function] = {}
         self._program: dict[str, Any] | None = None  # For `sp.agent`: its `argv`, `home` and `env`.
+        self._servers: list[McpServer] = []
         if not self._has_body and not self.__doc__:
             raise ShepherdError(
                 f"The task {self.name} has no body and no docstring.", "Write the instruction as its docstring."
@@ -124,7 +126,16 @@ class Task(Function, references.TaskRef, Generic[P, R]):
             variant._options["subtasks"] = {**self._options.get("subtasks", {}), **options["subtasks"]}
         tools: list[Function] = []
         if "tools" in options:
-            tools = [one if isinstance(one, Function) else EffectFunction(one) for one in variant._options.pop("tools")]
+            given = variant._options.pop("tools")
+            if isinstance(given, McpServer):
+                raise ShepherdError("`tools` is a list.", "Write tools=[sp.mcp(...)].")
+            given = list(given)
+            variant._servers = [one for one in given if isinstance(one, McpServer)]
+            if variant._servers and self._has_body:
+                hint = "Give it to a task with no body, and call that."
+                raise ShepherdError(f"{self.name} has a body, so no model would use the MCP server's tools.", hint)
+            functions = [one for one in given if not isinstance(one, McpServer)]
+            tools = [one if isinstance(one, Function) else EffectFunction(one) for one in functions]
             variant._tools = {tool.name: tool for tool in tools}
         chosen = variant._options.get("builtin")
         taken = BUILT_IN_TOOLS if chosen is None else (*chosen, "finish")
@@ -230,6 +241,7 @@ def _identity(task: Task[..., Any]) -> dict[str, Any]:
         **({"agent": task._program} if task._program else {}),
         **({} if (system := options.get("system")) is None else {"system": system}),
         **({} if (builtin := options.get("builtin")) is None else {"builtin": list(builtin)}),
+        **({"mcp": [server._asdict() for server in task._servers]} if task._servers else {}),
     }
 
 
@@ -303,6 +315,7 @@ def imported(spec: Mapping[str, Any]) -> Task[..., Any]:
     found = found._running(spec["agent"]) if spec.get("agent") else found
     options: Any = {key: spec[key] for key in (*_BUDGETS, "settings", "instruction") if key in spec}
     options |= {key: spec.get(key) for key in _SHAPE}
+    options["tools"] = [*found._tools.values(), *(McpServer(**server) for server in spec.get("mcp", ()))]
     return found.options(**options, subtasks={name: from_reference(one) for name, one in spec.get("subtasks", {}).items()})
 
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from shepherd.errors import Invalid, ShepherdError
+from shepherd.trace import images
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -51,7 +52,9 @@ def validate(kind: Any, value: Any, what: str) -> Any:
 def load(kind: Any, data: Any, what: str) -> Any:
     """The value that `dump` gave `data` for."""
     try:
-        return _adapter(kind).validate_json(json.dumps([data]))[0]
+        with images.at_hand(images.by_id(data)) as held:
+            value = _adapter(kind).validate_json(json.dumps([data]))[0]
+        return images.replaced(value, held, lambda image: image)  # Those under `Any`.
     except ValueError as error:
         raise _invalid(what, error) from None
 
@@ -59,7 +62,9 @@ def load(kind: Any, data: Any, what: str) -> Any:
 def dump(kind: Any, value: Any, what: str) -> Any:
     """A valid value as JSON data."""
     try:
-        return json.loads(_adapter(kind).dump_json((value,), by_alias=True, round_trip=True, warnings=False))[0]
+        with images.at_hand({}) as held:
+            text = _adapter(kind).dump_json((value,), by_alias=True, round_trip=True, warnings=False, fallback=images.refer)
+        return images.replaced(json.loads(text)[0], held)
     except ValueError as error:
         hint = "Use plain data, a dataclass or a Pydantic model."
         raise Invalid(f"{what} cannot be recorded as JSON ({error}).", hint) from None

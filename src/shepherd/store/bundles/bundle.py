@@ -1,7 +1,7 @@
 """Bundles: runs in one file, on their way to another store.
 
-A bundle is a gzip stream. It holds the line `shepherd bundle 1`, and then frames: a kind (1 byte), an
-id (32), a length (4, big-endian) and that many bytes.
+A bundle is a gzip stream. It holds the line `shepherd bundle N`, with the store's format, and then frames:
+a kind (1 byte), an id (32), a length (4, big-endian) and that many bytes.
 
     M   first: the manifest, as JSON. `runs` has their rows, and `needs` the commits that the reader must have.
     O   an object, whole.
@@ -25,14 +25,15 @@ from typing import IO, Any, NamedTuple
 from shepherd.errors import Damaged, ShepherdError
 from shepherd.store.bundles.missing import missing
 from shepherd.store.bundles.vetting import Vetting
-from shepherd.store.database import sync
+from shepherd.store.database import FORMAT, sync
 from shepherd.store.objects import Batch
 from shepherd.store.runs import Import, RunInfo, RunRecord, new_run_id
 from shepherd.store.store import Store
 from shepherd.trace.commit import Commit, data
 
 MAX_SIZE = 16 << 30  # Unpacked.
-_MAGIC = b"shepherd bundle 1\n"
+_MAGIC = b"shepherd bundle "
+_FIRST_LINES = [b"%s%d\n" % (_MAGIC, number) for number in range(1, FORMAT + 1)]
 _FRAME = struct.Struct(">c32sI")
 _MAX_FRAME = 16 << 20
 _PIECE = 1 << 20
@@ -71,7 +72,7 @@ def write(
             out.write(_FRAME.pack(kind, bytes.fromhex(oid) if oid else sha256(body).digest(), len(body)) + body)
 
         wanted, there = missing(store, [*(row.head for row in rows), *more], have)
-        out.write(_MAGIC)
+        out.write(_FIRST_LINES[-1])
         runs = [row._asdict() | {"info": row.info.to_json()} for row in rows]
         frame(b"M", json.dumps({"runs": runs, "needs": list(have)}).encode())
         for oid in wanted:
@@ -160,8 +161,8 @@ def read(store: Store, batch: Batch, file: IO[bytes], limit: int | None = None) 
 def _frames(file: IO[bytes]) -> Iterator[tuple[bytes, str, bytes]]:
     try:
         with gzip.GzipFile(fileobj=file, mode="rb") as stream:
-            if (line := stream.readline(32)) != _MAGIC:
-                if line.startswith(_MAGIC[:-2]):
+            if (line := stream.readline(32)) not in _FIRST_LINES:
+                if line.startswith(_MAGIC):
                     raise ShepherdError("The bundle is in a newer format than this Shepherd reads.", "Upgrade Shepherd.")
                 raise gzip.BadGzipFile
             first = True

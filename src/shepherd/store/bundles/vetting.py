@@ -171,8 +171,10 @@ class Vetting:
         while oid is not None and oid not in self._messages:
             self._messages.add(oid)
             link = load_record(self._batch, oid)
-            _require(_fits(decode_message(link["message"]), Message), "a message is malformed")
-            _require(link["before"] in (None, *record_links(self._batch, oid).records), "a message hides an object")
+            message, listed = decode_message(link["message"], self._batch), record_links(self._batch, oid)
+            _require(_fits(message, Message), "a message is malformed")
+            shown = link["before"] in (None, *listed.records) and all(one.id in listed.blobs for one in message.images)
+            _require(shown, "a message hides an object")
             oid = link["before"]
 
     def _volumes(self, top: str) -> None:
