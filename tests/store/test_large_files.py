@@ -20,7 +20,7 @@ def store(tmp_path):
 
 
 def cuts(data, earlier=()):
-    pieces = list(chunks.split(io.BytesIO(data).read, earlier))
+    pieces = list(chunks.split(chunks.buffered(io.BytesIO(data).read), earlier))
     assert b"".join(piece for _, piece in pieces) == data
     assert all(sha256(piece).digest() == digest for digest, piece in pieces)
     return [(digest, len(piece)) for digest, piece in pieces]

@@ -16,15 +16,16 @@ _TABLE = bytes(sha256(bytes([byte])).digest()[0] & 3 for byte in range(256))
 _PATTERN = bytes([0, 1, 3, 2, 2, 0, 3, 1])
 
 
-def _cut(data: bytes, start: int, clear: int = 0) -> int:
-    """Where the chunk ends. Its first `clear` bytes are known not to hold the pattern."""
-    end, at = min(start + LARGEST, len(data)), start + max(SMALLEST, clear - len(_PATTERN))
-    window = 2 * len(_PATTERN) if clear else _WINDOW
-    while at < end:
-        found = data[at : min(at + window + len(_PATTERN), end)].translate(_TABLE).find(_PATTERN)
+ReadAt = Callable[[int, int], bytes | memoryview]  # From a count and an offset, like `os.pread`.
+
+
+def _cut(data: memoryview, clear: int = 0) -> int:
+    """Where the first chunk ends. Its first `clear` bytes are known not to hold the pattern."""
+    end = min(LARGEST, len(data))
+    for at in range(max(SMALLEST, clear - len(_PATTERN)), end, _WINDOW):
+        found = bytes(data[at : min(at + _WINDOW + len(_PATTERN), end)]).translate(_TABLE).find(_PATTERN)
         if found >= 0:
             return at + found
-        at, window = at + window, _WINDOW
     return end
 
 
@@ -38,27 +39,47 @@ def finely(tail: memoryview) -> Iterator[memoryview]:
         yield tail
 
 
-def split(read: Callable[[int], bytes], earlier: Sequence[tuple[bytes, int]] = ()) -> Iterator[tuple[bytes, memoryview]]:
-    """The chunks of all that `read` gives, each with its hash.
+def buffered(read: Callable[[int], bytes]) -> ReadAt:
+    """Read a stream by offsets, which must not go back."""
+    data, base = b"", 0
+
+    def read_at(count: int, offset: int) -> memoryview:
+        nonlocal data, base
+        while base + len(data) < offset + count and (more := read(4 * LARGEST)):
+            data, base = data[offset - base :] + more, offset
+        return memoryview(data)[offset - base :][:count]
+
+    return read_at
+
+
+def _unchanged(read_at: ReadAt, offset: int, digest: bytes, size: int) -> memoryview | None:
+    """The chunk at `offset`, if it is the one with that hash and size."""
+    if size >= SMALLEST:
+        data = memoryview(read_at(size + len(_PATTERN), offset))
+        if _cut(data, size) == size and sha256(data[:size]).digest() == digest:
+            return data[:size]
+    return None
+
+
+def split(read_at: ReadAt, earlier: Sequence[tuple[bytes, int]] = ()) -> Iterator[tuple[bytes, memoryview]]:
+    """The chunks of a file, each with its hash.
 
     `earlier` has the hash and size of each chunk of an earlier version. It changes no cut, but spares the search for most.
     """
     places = {digest: number for number, (digest, _) in enumerate(earlier)}
-    data, start, expected = b"", 0, 0
+    offset = expected = 0
     while True:
-        while len(data) - start <= LARGEST and (more := read(4 * LARGEST)):
-            data, start = data[start:] + more, 0
-        if start == len(data):
-            return
-        view = memoryview(data)
-        known, size = earlier[expected] if expected < len(earlier) else (b"", 0)
-        digest = sha256(view[start : start + size]).digest() if size >= SMALLEST else None
-        end = _cut(data, start, size if digest == known else 0)
-        if digest is None or end != start + size:
-            digest = sha256(view[start:end]).digest()
-        yield digest, view[start:end]
-        if digest == known or (digest not in places and end - start == size):
-            expected += 1
-        else:  # After a change of length, nothing is expected until a chunk is recognised.
-            expected = places.get(digest, len(earlier)) + 1
-        start = end
+        digest, size = earlier[expected] if expected < len(earlier) else (b"", 0)
+        expected += 1
+        piece = _unchanged(read_at, offset, digest, size)
+        if piece is None:
+            data = memoryview(read_at(LARGEST, offset))
+            if not data:
+                return
+            piece = data[: _cut(data)]
+            digest = sha256(piece).digest()
+            if digest in places or len(piece) != size:
+                # After a change of length, nothing is expected until a chunk is recognised.
+                expected = places.get(digest, len(earlier)) + 1
+        yield digest, piece
+        offset += len(piece)

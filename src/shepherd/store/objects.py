@@ -250,19 +250,26 @@ class Batch(Objects):
         if side:
             side.close()
 
-    def put_stream(self, read: Callable[[int], bytes], earlier: Sequence[tuple[bytes, int]] = ()) -> tuple[str, int]:
-        """Store all that `read` gives, in bounded memory. Gives its id and size. `earlier` is as in `chunks.split`."""
+    def put_stream(self, read: Callable[[int], bytes]) -> tuple[str, int]:
+        """Store all that `read` gives, in bounded memory. Gives its id and size."""
+        return self._put_chunks(chunks.buffered(read))
+
+    def _put_chunks(self, read_at: chunks.ReadAt, earlier: Sequence[tuple[bytes, int]] = ()) -> tuple[str, int]:
+        """`earlier` is as in `chunks.split`, and `gc` must have been held off since it was read."""
         whole, size, parts = sha256(), 0, list[bytes]()
-        last = memoryview(b"")
+        last, folder = memoryview(b""), f"{self.directory}/objects"
+        have_rows = {digest for digest, length in earlier if length}
         with Threads(1, 16) as hasher:
-            for digest, piece in chunks.split(read, earlier):
+            for digest, piece in chunks.split(read_at, earlier):
                 if len(parts) == 1:  # Most files have one chunk, whose hash is theirs.
                     whole.update(last)
                     whole.update(piece)
                 elif parts:
                     hasher.run(partial(whole.update, piece))
                 if parts:
-                    self._put(parts[-1].hex(), last)
+                    oid = parts[-1].hex()
+                    if parts[-1] not in have_rows or not os.access(f"{folder}/{oid[:2]}/{oid[2:]}", os.F_OK):
+                        self._put(oid, last)
                 last, size = piece, size + len(piece)
                 parts.append(digest)
         if len(parts) < 2:
@@ -285,11 +292,15 @@ class Batch(Objects):
         """Store an open file, which had `size` bytes when it was last seen. `like` may be an earlier version of it."""
         if size <= chunks.SMALLEST and len(data := os.read(fd, size + 1)) == size:
             return self.put(data), size
-        os.lseek(fd, 0, os.SEEK_SET)
         earlier = []
-        with suppress(Damaged):
-            earlier = self.pieces(like) if like else []
-        return self.put_stream(partial(os.read, fd), earlier)
+        if like:
+            self.hold_gc()
+            with suppress(Damaged):
+                earlier = self.pieces(like)
+        if earlier:
+            return self._put_chunks(partial(os.pread, fd), earlier)
+        os.lseek(fd, 0, os.SEEK_SET)
+        return self.put_stream(partial(os.read, fd))
 
     def _put_file(self, oid: str, data: bytes | memoryview) -> None:
         self.hold_gc()
