@@ -5,7 +5,10 @@ import random
 from hashlib import sha256
 
 import pytest
+from disk import cache_of, ok
 
+import shepherd as sp
+from shepherd.admin import maintenance
 from shepherd.store import check, chunks
 from shepherd.store.objects import split_ids
 from shepherd.store.store import Store
@@ -73,3 +76,41 @@ def test_appends_store_little_and_can_be_repaired(store, tmp_path):
     assert put(store, log) == oid
     assert store.objects.get(oid) == data
     assert not check.check(store, full=True).damage
+
+
+def copies(root):
+    """Of large files in the caches."""
+    files = [path.stat() for path in cache_of(root).rglob("log")]
+    return len({found.st_ino for found in files})
+
+
+@pytest.mark.namespaces
+@pytest.mark.parametrize("others", [0, 300])
+def test_the_caches_keep_few_versions_and_every_step_can_be_forked(root, others):
+    """Where the tree has many other files, its first layer is not worth making again."""
+    (root / "log").write_bytes(random.Random(2).randbytes(2_500_000) + b"\nstart\n")
+    for number in range(others):
+        (root / f"src/{number}").write_text("x")
+    with sp.workspace(root, backend="overlay") as ws:
+        ws.open(name="run")
+    for number in range(1, 6):
+        with sp.workspace(root, backend="overlay") as ws:
+            ok(ws.get("run"), f"echo {number} >>log; touch /tmp/{number}")
+        assert copies(root) == (2 if others else 1)
+    with sp.workspace(root, backend="overlay") as ws:
+        for step in (3, 0, 5, 1):
+            wanted = [str(step or "start"), *map(str, range(1, step + 1)), "hello"]
+            assert ok(ws.get("run").fork(at=step), "tail -1 log; ls /tmp | grep -x .; cat README").split() == wanted
+        assert ok(ws.open(), "tail -1 log; ls /tmp | grep -x . || true") == "start\n"
+        assert not maintenance.check(ws._history.store, full=True).damage
+
+
+@pytest.mark.namespaces
+def test_a_live_run_keeps_the_version_that_it_stands_on(root):
+    (root / "log").write_bytes(random.Random(2).randbytes(2_500_000) + b"\nstart\n")
+    with sp.workspace(root, backend="overlay") as ws:
+        ok(live := ws.open(), "true")
+        with sp.workspace(root, backend="overlay") as other:
+            ok(other.open(), "echo more >>log")
+        assert copies(root) == 2
+        assert ok(live, "echo mine >>log; tail -2 log") == "start\nmine\n"

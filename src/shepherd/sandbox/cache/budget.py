@@ -15,7 +15,6 @@ MEGABYTES = 10240
 _EVERY = 10  # Seconds between two looks by one process.
 _STALE = 600  # Seconds for which a size is believed, of a directory that runs write in.
 _ORPHANED = 3600  # Seconds for which caches outlast their store, which may only have been moved.
-_EVERYTHING = trim.Needs(lambda _: True, lambda _: True)
 _next_look = 0.0
 
 
@@ -35,7 +34,7 @@ def soon(cache: Cache) -> None:
 def enforce(own: Cache) -> None:
     """Drop first the caches whose store is gone, then those of the projects used longest ago, and `own` last."""
     if trim.leftovers(own):
-        trim.trim(own, _EVERYTHING, None)
+        trim.trim(own, trim.EVERYTHING, None)
     sizes = {own: _measure(own)}
     others = [Cache(path) for path in trim.children(caches.shared()) if path != own.directory]
     others.sort(key=lambda other: (other.owner() is not None, _used(other)))
@@ -50,7 +49,7 @@ def enforce(own: Cache) -> None:
     for cache in filter(sizes.get, [*others, own]):
         if excess > 0:
             used = _used(cache)
-            trim.trim(cache, _EVERYTHING, max(0, sizes[cache] - excess))
+            trim.trim(cache, trim.EVERYTHING, max(0, sizes[cache] - excess))
             excess -= sizes[cache] - _measure(cache, anew=True)
             os.utime(cache.directory / "sizes", (used, used))
 

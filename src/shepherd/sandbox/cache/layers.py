@@ -26,6 +26,7 @@ from shepherd.trace.objects import Source
 from shepherd.trace.tree import EMPTY, compare, lookup
 
 MAX_LAYERS = 10
+_LATEST = "latest"  # The anchor that the next snapshot is built on.
 _QUICK = 2000  # A layer of up to so many entries is checked at its first use, however lately another process did.
 _JUST_NOW = 0.25  # Seconds, within which no layer is checked twice.
 _SLACK = 5  # A fork or a revert leaves compaction to the next seal, unless it is this far over.
@@ -105,10 +106,15 @@ class Layers:
         return name
 
     def find(self, anchor: str | None, *, used: bool = True) -> Stack | None:
+        stack = self._near(anchor, used=used)
+        return stack if stack and anchor in (_LATEST, stack[-1].tree) else None
+
+    def _near(self, anchor: str | None, *, used: bool = True) -> Stack | None:
+        """An anchor's stack, or the one that it was told to use when its own was superseded."""
         directory = self.directory
         with suppress(OSError, ValueError, TypeError, IndexError), open(f"{directory}/anchors/{anchor}", "rb") as file:
             stack = [Layer(*layer) for layer in json.load(file)]
-            if all(os.path.isdir(f"{directory}/{layer.name}") for layer in stack) and anchor in ("latest", stack[-1].tree):
+            if stack and all(os.path.isdir(f"{directory}/{layer.name}") for layer in stack):
                 if used:
                     os.utime(file.fileno())  # `gc` drops the anchors that were used longest ago.
                 return stack
@@ -118,7 +124,7 @@ class Layers:
         """The layers for `tree`, built if need be. `near` are trees of earlier steps; `first` is step 0's."""
         if found := self.find(tree):
             return found
-        if base := next(filter(None, map(self.find, near)), None):
+        if base := next(filter(None, map(self._near, near)), None):
             with suppress(Damaged):  # The anchor's own tree may have been collected.
                 return self._push(source, base, self._build(source, base, tree))
         with self._store.lock("layers"):  # Siblings that start together wait for one copy.
@@ -127,7 +133,7 @@ class Layers:
 
     def begin(self, source: Source, tree: str, anchor: str | None) -> Stack | None:
         """A stack whose top layer is yet to `fill`, if only the workspace differs between `anchor` and `tree`."""
-        if os.path.exists(f"{self.directory}/anchors/{tree}") or not (base := self.find(anchor)):
+        if os.path.exists(f"{self.directory}/anchors/{tree}") or not (base := self._near(anchor)):
             return None
         if len(base) >= MAX_LAYERS + _SLACK or not source.has(base[-1].tree):
             return None
@@ -144,12 +150,12 @@ class Layers:
 
     def _first(self, source: Source, tree: str) -> Stack:
         """A snapshot is mostly the snapshot before it."""
-        base = self.find("latest") or []
+        base = self.find(_LATEST) or []
         try:
             layer = self._build(source, base, tree, progress=self._counter())
         except Damaged:
             layer = self._build(source, base := [], tree, progress=self._counter())
-        self._register("latest", stack := self._push(source, base, layer))
+        self._register(_LATEST, stack := self._push(source, base, layer))
         return stack
 
     def _counter(self) -> Callable[[int], None] | None:
@@ -208,15 +214,35 @@ class Layers:
             # Merge from the top while the next layer is of like weight, so each file is linked O(log n) times.
             above = list(accumulate(layer.weight for layer in reversed(stack)))
             count = next((n for n in range(2, len(stack)) if stack[-n - 1].weight > 2 * above[n - 1]), len(stack))
-            kept, merged = stack[:-count], stack[-count:]
-            donors = [] if self.drop_damaged(source, merged, now=True) else merged[::-1]
-            try:
-                stack = [*kept, self._build(source, kept, layer.tree, donors)]
-            except Damaged:
-                stack = [self._build(source, [], layer.tree, donors)]
-            self.stamps.set(stack[-1].name, stack[-1].weight)
+            stack = self._merged(source, stack, count)
         self._register(layer.tree, stack)
         return stack
+
+    def _merged(self, source: Source, stack: Stack, count: int) -> Stack:
+        """A stack that gives the same tree, with one layer for the top `count`."""
+        kept, merged = stack[:-count], stack[-count:]
+        donors = [] if self.drop_damaged(source, merged, now=True) else merged[::-1]
+        try:
+            stack = [*kept, self._build(source, kept, merged[-1].tree, donors)]
+        except Damaged:
+            stack = [self._build(source, [], merged[-1].tree, donors)]
+        self.stamps.set(stack[-1].name, stack[-1].weight)
+        return stack
+
+    def supersede(self, source: Source, stack: Stack, count: int) -> None:
+        """Merge the top `count` layers, and have their own anchors let go of them.
+
+        Such an anchor becomes a link to the one beneath them, on which a fork of its steps then builds.
+        """
+        *kept, top = new = self._merged(source, stack, count)
+        self._register(top.tree, new)
+        if (latest := self.find(_LATEST, used=False)) and latest[-1] in stack[-count:]:
+            self._register(_LATEST, kept or new)
+        if kept and not self.find(kept[-1].tree):
+            self._register(kept[-1].tree, kept)
+        for old in {layer.tree for layer in stack[-count:]} - {layer.tree for layer in new}:
+            os.symlink(kept[-1].tree if kept else _LATEST, link := f"{self.directory}/anchors/new-{os.urandom(6).hex()}")
+            os.rename(link, f"{self.directory}/anchors/{old}")
 
     def _register(self, anchor: str, stack: Stack) -> None:
         if not os.path.isdir(anchors := f"{self.directory}/anchors"):

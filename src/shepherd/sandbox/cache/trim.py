@@ -32,6 +32,7 @@ class Needs(NamedTuple):
 
 
 NOTHING = Needs(lambda _: False, lambda _: False)
+EVERYTHING = Needs(lambda _: True, lambda _: True)
 
 
 class _Unit(NamedTuple):
@@ -136,7 +137,7 @@ def drop(cache: Cache) -> None:
             checkout.remove(cache.directory)
 
 
-def trim(cache: Cache, needs: Needs, limit: int | None, image_room: int = 0) -> None:
+def trim(cache: Cache, needs: Needs, limit: int | None, image_room: int = 0, patience: float | None = None) -> None:
     """Drop what is of no use, and then what was used longest ago, down to `limit` bytes. What is in use stays."""
     caches, guard, gone = cache.directory, cache.guard(), []
     blocks = remembered(lambda part: {} if measures_nothing else _blocks(part, {}))
@@ -144,7 +145,7 @@ def trim(cache: Cache, needs: Needs, limit: int | None, image_room: int = 0) -> 
     for unit in _survey(caches, needs)[0] if limit or image_room else ():  # Measured before any run has to wait.
         for part in unit.parts:
             blocks(part)
-    if not guard.acquire_within(PATIENCE):
+    if not guard.acquire_within(patience or PATIENCE):
         raise busy()
     with guard:
         units, kept, there = _survey(caches, needs)

@@ -12,13 +12,14 @@ import socket
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from shepherd.errors import ShepherdError, Unavailable
 from shepherd.sandbox import janitor, limits, shell
 from shepherd.sandbox.base import MOVE_AT_MOST, Entrance, Sandbox
-from shepherd.sandbox.cache import budget
+from shepherd.sandbox.cache import budget, versions
 from shepherd.sandbox.cache.layers import Layers
 from shepherd.sandbox.checkpoint import processes, program
 from shepherd.sandbox.checkpoint.images import Images, left_out
@@ -386,6 +387,8 @@ class Overlay(Sandbox):
         with suppress(OSError, ShepherdError):  # Layers are only a cache.
             self._seal(mounted)
         janitor.later(mounted.clear_away)
+        if mounted.weight:
+            janitor.later(partial(versions.shed, self.store, self._layers, self.state.tree))
         budget.soon(self.store.cache)
         self.dirty = self.busy = False
         self.generation += 1
