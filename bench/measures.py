@@ -200,7 +200,7 @@ def command_line(scratch: Path) -> Figures:
     return {name: figure(samples) for name, samples in zip(lines, zip(*rounds, strict=True), strict=True)}
 
 
-for function in (storage.snapshots, storage.large_files, storage.memory):
+for function in (storage.snapshots, storage.large_files, storage.million, storage.memory):
     measure(function)
 
 

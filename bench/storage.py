@@ -84,18 +84,23 @@ def _appends(scratch: Path) -> Figures:
     return {"MB after 100 appends": figure(used) | {"median": used[-1]}, "MB of the appended file": figure([40])}
 
 
-def million(scratch: Path) -> Figures:
-    """All but 1,000 of the large tree's files are empty, to spare the disk. A fork reads no file's content."""
+def million(scratch: Path, files: int = 1_000_000) -> Figures:
+    """A fork reads no file's content. So to spare the disk, all but 1,000 of the large tree's files are empty.
+
+    They are made as hard links, which a run sees as separate files.
+    """
     rng, large = random.Random(7), make_tree(scratch / "large", 1000)
-    for number in range(1000, 1_000_000):
+    for number in range(1000, files):
         path = f"{large}/{file_name(number)}"
         if number % 50 == 0:
             os.makedirs(os.path.dirname(path))
-        os.mknod(path, 0o644)
+            os.mknod(first := path, 0o644)
+        else:
+            os.link(first, path)
     samples: dict[str, list[float]] = {}
     small = make_tree(scratch / "small", 1000)
     with sp.workspace(small, backend="overlay") as one, sp.workspace(large, backend="overlay") as other:
-        runs = {"fork at 1,000 files": one.open(), "fork at 1,000,000 files": other.open()}
+        runs = {"fork at 1,000 files": one.open(), f"fork at {files:,} files": other.open()}
         for run in runs.values():
             grow(run, 10, 1000)
         os.sync()

@@ -11,6 +11,7 @@ from support import need
 
 from shepherd.admin import doctor
 from shepherd.errors import ShepherdError
+from shepherd.sandbox.cache import integrity
 from shepherd.store import objects
 from shepherd.store.files import checkout, native
 from shepherd.store.files.scan import Scanner
@@ -90,6 +91,21 @@ def test_c_and_python_give_a_file_the_same_signature(store, tmp_path):
     signatures = native.survey(bytes(tmp_path)).signatures()
     assert signatures[b"file"] == native.signature((tmp_path / "file").lstat())
     assert signatures[b"store"] == native.UNKNOWN
+
+
+@pytest.mark.parametrize("with_c", [True, False])
+def test_changes_to_a_cache_are_found(store, tmp_path, monkeypatch, with_c):
+    if not with_c:
+        without_c(monkeypatch)
+    (deep := tmp_path / "top/a/b").mkdir(parents=True)
+    for name in ("old", "\udcff"):
+        (deep / name).write_text("x")
+    since = max(path.stat().st_ctime_ns for path in (deep, *deep.iterdir()))
+    time.sleep(0.015)
+    (deep / "\udcff").chmod(0o600)
+    (deep.parent / "link").symlink_to("b")
+    assert sorted(integrity.newer(str(tmp_path / "top"), since)) == ["a", "a/b/\udcff", "a/link"]
+    assert list(integrity.newer(str(tmp_path / "gone"), since)) == ["."]
 
 
 def test_a_file_that_grows_after_the_listing_is_read_whole(store, tmp_path, monkeypatch):

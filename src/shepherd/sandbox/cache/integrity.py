@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from hashlib import file_digest
 
+from shepherd.store.files import native
 from shepherd.store.files.scan import mtime
 from shepherd.trace import tree
 from shepherd.trace.tree import Entry
@@ -22,16 +23,16 @@ _LEAST_REST_NS, _REST_NS = 1_000_000_000, 100_000
 
 def newer(top: str, since: int) -> Iterator[str]:
     """The paths under `top` that changed after `since`, relative to it."""
-    todo = [top]
+    start = os.fsencode(top) + b"/"
+    todo = [start]
     while todo:
         try:
-            with os.scandir(todo.pop()) as listing:
-                for item in listing:
-                    found = item.stat(follow_symlinks=False)
-                    if found.st_ctime_ns > since:
-                        yield item.path[len(top) + 1 :]
-                    if stat.S_ISDIR(found.st_mode):
-                        todo.append(item.path)
+            for name in native.survey(directory := todo.pop()).unless_older(since):
+                found = os.lstat(path := directory + name)
+                if found.st_ctime_ns > since:
+                    yield os.fsdecode(path[len(start) :])
+                if stat.S_ISDIR(found.st_mode):
+                    todo.append(path + b"/")
         except PermissionError:  # Its own mode closes it to others too.
             continue
         except OSError:

@@ -50,6 +50,13 @@ class Listing(NamedTuple):
             return dict.fromkeys(self.names, UNKNOWN)
         return dict(zip(self.names, memoryview(self.packed).cast("q")[:: _STATUS.size // 8].tolist(), strict=True))
 
+    def unless_older(self, since: int) -> list[bytes]:
+        """The names, less those of files that are known not to have changed after `since`."""
+        if not self.packed:
+            return self.names
+        statuses = zip(self.names, _STATUS.iter_unpack(self.packed), strict=True)
+        return [name for name, (signature, _, _, _, changed, _, _) in statuses if changed > since or signature == UNKNOWN]
+
     def statuses(self) -> dict[bytes, Status]:
         """The mode is 0 where the signature is `UNKNOWN`."""
         return dict(zip(self.names, _STATUS.iter_unpack(self.packed), strict=False))
