@@ -25,8 +25,8 @@ _ERRORS = (errno.EISDIR, errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM,
 
 
 @cache
-def workspace(root: Path) -> sp.Workspace:
-    """The one that all of a process's trials share. Call it from the event loop."""
+def shared_workspace(root: Path) -> sp.Workspace:
+    """One for all of a process's trials, as each workspace starts processes of its own. Call it from the event loop."""
     return sp.workspace(root)
 
 
@@ -39,11 +39,11 @@ class Container:
 
     @classmethod
     def open(
-        cls, ws: sp.Workspace, name: str, image: Path | None, granted: Sequence[sp.GitRepo | sp.Network | sp.System]
+        cls, ws: sp.Workspace, name: str, image: Path | str | None, granted: Sequence[sp.GitRepo | sp.Network | sp.System]
     ) -> "Container":
         """A new run that has only what is `granted`, named as nearly `name` as can be."""
         name = re.sub(r"[^\w.+-]+", "-", name).lstrip(".+-")[-80:].lstrip(".+-") or "run"
-        inside = internal.with_image(ws, image.resolve()) if image else ws
+        inside = internal.with_image(ws, image) if image else ws
         if internal.history(ws).store.run(name):
             name = f"{name}-{secrets.token_hex(3)}"
         run = internal.open_for_agent(inside, name, granted, ())

@@ -16,6 +16,7 @@ from shepherd.integrations.harbor_folder import Folder
 from shepherd.meta import Problem
 from shepherd.meta.scores import Score
 from shepherd.runtime import internal
+from shepherd.runtime.tasks import programs
 from shepherd.testing import Scripted, call
 
 __all__ = ["problems"]  # And `Environment`, which needs Harbor, and so is imported on first use.
@@ -58,15 +59,20 @@ def problems(
     settings: dict[str, object] | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
+    agent: sp.Task[..., str] | None = None,
 ) -> list[Problem]:
     """The task in the folder `path`, or all those beneath it. Their runs are kept in `ws`, and see none of its files.
 
     `model` may also be `"oracle"`, which runs the reference solution, or `"idle"`, which does nothing.
     `images` is a directory that may hold a task's image, as NAME.tar or a root directory NAME.
     `include` and `exclude` are glob patterns for the tasks' names.
+    `agent`, from `sp.agent`, works in place of the built-in one, and must be in each image by the time that it starts.
     """
+    if agent is not None and model in ("oracle", "idle"):
+        raise sp.ShepherdError(f"The {model} takes the place of an agent.", "Leave out agent=, or give a real model.")
+    own = None if agent is None else programs.for_image(agent)
     patterns = ([given] if isinstance(given, str) else given for given in (include, exclude))
-    return prepare(ws, harbor_folder.find(Path(path), *patterns), model, images, settings or {})
+    return prepare(ws, harbor_folder.find(Path(path), *patterns), model, images, settings or {}, own)
 
 
 def prepare(
@@ -75,18 +81,24 @@ def prepare(
     model: sp.Model | str | None,
     images: str | os.PathLike[str] | None,
     settings: dict[str, object],
+    agent: sp.Task[..., str] | None = None,
 ) -> list[Problem]:
     ready, made = harbor_folder.ready_images(images), []
     with ExitStack() as undo:
         for folder in folders:
-            made.append(_problem(ws, folder, model, ready, settings))
+            made.append(_problem(ws, folder, model, ready, settings, agent))
             undo.callback(made[-1].start.discard)
         undo.pop_all()
     return made
 
 
 def _problem(
-    ws: sp.Workspace, folder: Folder, model: sp.Model | str | None, images: Path | None, settings: dict[str, object]
+    ws: sp.Workspace,
+    folder: Folder,
+    model: sp.Model | str | None,
+    images: Path | None,
+    settings: dict[str, object],
+    agent: sp.Task[..., str] | None,
 ) -> Problem:
     config, name, solution = folder.config, folder.path.name, []
     if model == "oracle":
@@ -98,11 +110,12 @@ def _problem(
     elif model == "idle":
         model = Scripted(["Done."], name="idle")
     tests = list(folder.files("tests"))
-    inside = internal.with_image(ws, harbor_folder.image(folder, images).resolve())
-    task = (solve_online if folder.hosts else solve).options(
-        instruction=folder.instruction, model=model, timeout=config.agent.timeout_sec, settings=settings
-    )
-    start = inside.prepare(task, ws.system(), *([ws.network(*folder.hosts)] if folder.hosts else []))
+    inside = internal.with_image(ws, harbor_folder.image(folder, images))
+    network = [ws.network(*folder.hosts)] if folder.hosts else []
+    task: sp.Task[..., Any] = agent or (solve_online if network else solve).options(instruction=folder.instruction)
+    task = task.options(model=model or task.model, settings=task.settings | settings, image=None)
+    task = task.options(timeout=config.agent.timeout_sec) if config.agent.timeout_sec else task
+    start = inside.prepare(task, ws.system(), *([folder.instruction] if agent else []), *network)
     workdir = quote(config.environment.workdir or ".")
     setup = f"{_exports(config.environment.env)}mkdir -p {workdir} && cd {workdir} && "
     try:
@@ -140,8 +153,8 @@ def _script(path: str) -> str:
 def _upload(run: sp.Run, directory: str, files: _Files) -> None:
     for path, data, _ in files:
         run.write(f"{directory}/{path}", data)
-    if programs := [quote(f"{directory}/{path}") for path, _, executable in files if executable]:
-        run.sh(_FRESH_SHELL + quote(f"chmod +x {' '.join(programs)}"))
+    if scripts := [quote(f"{directory}/{path}") for path, _, executable in files if executable]:
+        run.sh(_FRESH_SHELL + quote(f"chmod +x {' '.join(scripts)}"))
 
 
 @dataclass

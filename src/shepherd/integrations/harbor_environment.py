@@ -7,8 +7,7 @@ from typing import Any
 
 import shepherd as sp
 from shepherd.integrations import harbor_folder
-from shepherd.integrations.container import Container
-from shepherd.integrations.container import workspace as shared_workspace
+from shepherd.integrations.container import Container, shared_workspace
 
 try:
     from harbor.environments.base import BaseEnvironment, ExecResult
@@ -66,7 +65,7 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
     async def start(self, force_build: bool) -> None:
         config, directory = self.task_env_config, self.environment_dir.resolve()
         source = harbor_folder.ImageSource(directory, config.docker_image, config.build_timeout_sec)
-        image = await asyncio.to_thread(source.archive, self._images, force_build)
+        image = await asyncio.to_thread(source.find, self._images, force_build)
         ws = shared_workspace(self._root)
         hosts = ["*"] if self._network_is_public else self.network_policy.allowed_hosts
         granted: list[sp.System | sp.Network] = [ws.system(), *([ws.network(*hosts)] if hosts else [])]

@@ -17,6 +17,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from shepherd.errors import ShepherdError
+from shepherd.sandbox.rootfs import unpack
 
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Variables = dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str]
@@ -213,9 +214,9 @@ def ready_images(images: str | os.PathLike[str] | None) -> Path | None:
     return Path(str(images)).resolve() if images else None
 
 
-def image(folder: Folder, images: Path | None) -> Path:
+def image(folder: Folder, images: Path | None) -> Path | str:
     environment = folder.config.environment
-    return ImageSource(folder.path / "environment", environment.docker_image, environment.build_timeout_sec).archive(images)
+    return ImageSource(folder.path / "environment", environment.docker_image, environment.build_timeout_sec).find(images)
 
 
 @dataclass
@@ -230,8 +231,8 @@ class ImageSource:
     def name(self) -> str:
         return self.directory.parent.name + f"-{self.directory.name}" * (self.directory.name != "environment")
 
-    def archive(self, images: Path | None, rebuild: bool = False) -> Path:
-        """An image that is ready, or else one converted from the image's name or the Dockerfile, the first time only."""
+    def find(self, images: Path | None, rebuild: bool = False) -> Path | str:
+        """An image that is ready, or a pulled one's `docker://NAME`, or else one that an engine converts once."""
         ready = [images / f"{self.name}.tar", images / self.name] if images else []
         if found := next((path for path in (*ready, self.directory / "image.tar") if path.exists()), None):
             return found
@@ -244,29 +245,44 @@ class ImageSource:
         key = sha256(self.docker_image.encode() if self.docker_image else _listing(self.directory))
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shepherd/images")
         archive = cache / f"{key.hexdigest()[:32]}.tar"
-        if rebuild or not archive.exists():
-            with _converting:
-                if rebuild or not archive.exists():
-                    cache.mkdir(parents=True, exist_ok=True)
-                    _convert(self, archive)
+        if archive.exists() and not rebuild:
+            return archive
+        program = next((one for one in ("docker", "podman") if shutil.which(one) and not self.run(one, "info")), None)
+        if self.docker_image and (pulled := self._pulled(self.docker_image, program)):
+            return pulled
+        with _converting:
+            if rebuild or not archive.exists():
+                cache.mkdir(parents=True, exist_ok=True)
+                _convert(self, program, archive)
         return archive
 
-
-def _convert(source: ImageSource, archive: Path) -> None:
-    name = source.name
-    hint = f"Start Docker or Podman, or `docker save` the image elsewhere as {source.directory}/image.tar."
-
-    def engine(*command: str | Path) -> str | None:
-        """Gives the reason, if it fails."""
+    def _pulled(self, name: str, program: str | None) -> str | None:
+        """`None` if it is for the engine, which may have an image that no registry has, or a mirror of its own."""
+        if program and not self.run(program, "image", "inspect", name):
+            return None
         try:
-            done = subprocess.run(command, capture_output=True, timeout=source.timeout)
+            unpack.locate(source := f"docker://{name}")
+        except ShepherdError as error:
+            if not program:
+                raise ShepherdError(f"The task {self.name} has no image. {error.cause}", error.hint) from None
+            logging.getLogger("shepherd").warning("%s Asking %s for it.", error.cause, program)
+            return None
+        return source
+
+    def run(self, *command: str | Path) -> str | None:
+        """Run an engine's command. Gives the reason, if it fails."""
+        try:
+            done = subprocess.run(command, capture_output=True, timeout=self.timeout)
         except subprocess.TimeoutExpired:
-            return f"it took over its build_timeout_sec of {source.timeout:g}"
+            return f"it took over its build_timeout_sec of {self.timeout:g}"
         return (done.stderr.decode(errors="replace").strip()[-1000:] or "no reason given") if done.returncode else None
 
-    program = next((one for one in ("docker", "podman") if shutil.which(one) and not engine(one, "info")), None)
+
+def _convert(source: ImageSource, program: str | None, archive: Path) -> None:
+    name, engine = source.name, source.run
+    hint = f"Start Docker or Podman, or `docker save` the image elsewhere as {source.directory}/image.tar."
     if program is None:
-        raise ShepherdError(f"The image of {name} must be converted once, and no container engine answers.", hint)
+        raise ShepherdError(f"The image of {name} must be built once, and no container engine answers.", hint)
     tag, partial = source.docker_image or f"shepherd-harbor:{archive.stem}", archive.with_suffix(f".{os.getpid()}")
     try:
         if source.docker_image:

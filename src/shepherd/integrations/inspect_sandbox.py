@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 import shepherd as sp
-from shepherd.integrations.container import Container, workspace
+from shepherd.integrations.container import Container, shared_workspace
 
 try:
     from inspect_ai.log import transcript
@@ -43,7 +43,7 @@ class Config(BaseModel, frozen=True, extra="forbid"):
 def _open(ws: sp.Workspace, name: str, config: Config) -> Container:
     granted: list[sp.System | sp.Network] = [ws.system()] if config.image or config.system else []
     granted += [ws.network(*config.network)] if config.network else []
-    container = Container.open(ws, name, Path(config.image) if config.image else None, granted)
+    container = Container.open(ws, name, config.image, granted)
     if not config.image:
         container.workdir = container.run.sh("mkdir -p ~/work && cd ~/work && pwd").stdout.removesuffix("\n")
     return container
@@ -75,7 +75,7 @@ class Sandbox(SandboxEnvironment):  # type: ignore[misc]
             config = Config(image=config)
         if not isinstance(config, Config):
             raise sp.ShepherdError(f"{config!r:.60} does not configure Shepherd.", "Give an image's path, or a Config.")
-        container = await asyncio.to_thread(_open, workspace(Path(config.workspace).resolve()), task_name, config)
+        container = await asyncio.to_thread(_open, shared_workspace(Path(config.workspace).resolve()), task_name, config)
         if config.keep:
             transcript().info({"run": container.run.name, "id": container.run.id}, source="shepherd")
         return {"default": cls(container, config.keep)}

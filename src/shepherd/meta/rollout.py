@@ -1,5 +1,6 @@
 """Tree rollouts: several roots for each problem, and siblings that fork from a root at chosen turns."""
 
+import logging
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, nullcontext, suppress
@@ -100,7 +101,7 @@ def rollouts(
 
     def grow() -> Generator[tuple[int, Tree], None, None]:
         nonlocal waiting
-        scored, first_error = False, None
+        scored, first_error, warned = False, None, set[str]()
         with ExitStack() as stack:
             stack.enter_context(nullcontext() if executor else pool)
             stack.callback(_call_off, going)
@@ -119,6 +120,7 @@ def rollouts(
                         branch(number, rollout)
                     if all(number != other for other, _, _ in going.values()):
                         credit(tree.roots, normalize)
+                        _warn_of_no_turns(tree, model, warned)
                         costs.append(tree.tokens or 0)
                         first_error = tree.roots[0].error if number == 0 else first_error
                         if budget and len(costs) >= 8 and not any(costs):  # Or an endless supply would never end.
@@ -183,6 +185,18 @@ def _record(rollout: Rollout, future: Future[_Played], since: int, model: sp.Mod
     rollout.tokens = total(_length(commit.outcome) for commit in rollout.turns)
     if counted and rollout.tokens is None:
         raise sp.ShepherdError("The model does not say how many tokens it generates.", "Limit rollouts with max_turns.")
+
+
+def _warn_of_no_turns(tree: Tree, model: sp.Model | str | None, warned: set[str]) -> None:
+    """A root with a score and no turn looks sound, and trains nothing. Each cause is told once."""
+    for run in (root.run for root in tree.roots if root.reward is not None and not root.turns):
+        called = sorted({getattr(commit.effect, "model", "") for commit in _replies(run, tree.problem.start.head.step)})
+        why = "It made no model call that Shepherd saw. A client must keep the key and the base URL that it is given."
+        if called:
+            why = f"It called {' and '.join(called)}, and the policy is {_policy(run, model)}. Use that name in its calls."
+        if why not in warned:
+            warned.add(why)
+            logging.getLogger("shepherd").warning("%s has no turns, so it gets no siblings and no samples. %s", run.name, why)
 
 
 @dataclass

@@ -10,8 +10,9 @@ from shepherd.errors import ShepherdError
 from shepherd.integrations.wrap import relay
 from shepherd.integrations.wrap.console import lend_terminal
 from shepherd.runtime.engine.driver import Driver
+from shepherd.runtime.program import home
 from shepherd.runtime.run import Run
-from shepherd.trace import changes, tree
+from shepherd.trace import tree
 from shepherd.trace.commit import Commit, state
 from shepherd.trace.outcomes import ShellResult
 
@@ -21,11 +22,11 @@ def _script(driver: Driver, script: str, data: bytes | None = None) -> ShellResu
 
 
 def take_home(driver: Driver, commit: Commit) -> None:
-    """Begin with the home directory that another run had."""
-    batch, sandbox = driver.recorder.batch, driver.recorder.sandbox
+    """Begin with the home directory that another run had, in the same image or with none."""
+    batch, sandbox, place = driver.recorder.batch, driver.recorder.sandbox, home.place(driver.recorder.start)
     batch.hold_gc()
-    home = {changes.HOME: tree.child(batch, state(commit).tree, changes.HOME)}
-    sandbox.put(batch, tree.update(batch, sandbox.capture(batch).tree, home))
+    theirs = {place: tree.lookup(batch, state(commit).tree, place)}
+    sandbox.put(batch, tree.graft(batch, sandbox.capture(batch).tree, theirs))
 
 
 def relays(run: Run) -> list[int]:

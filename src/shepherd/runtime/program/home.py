@@ -13,6 +13,8 @@ from shepherd.errors import ShepherdError
 from shepherd.models.gateway import upstream
 from shepherd.runtime.program import agents
 from shepherd.runtime.step.recorder import Recorder
+from shepherd.trace import changes
+from shepherd.trace.effects import Start
 from shepherd.trace.grants import Policy
 
 MAX_SIZE = 64 << 20
@@ -25,6 +27,11 @@ _SECRET = re.compile(
 )
 _SIGN_IN_SETTINGS = ("apiKeyHelper", "forceLoginMethod", "forceLoginOrgUUID")
 _PROVIDER = re.compile(r"ANTHROPIC_(API_KEY|AUTH_TOKEN|BASE_URL|CUSTOM_HEADERS)|CLAUDE_CODE_(USE_|OAUTH_TOKEN)")
+
+
+def place(start: Start) -> bytes:
+    """Where a commit's tree has the home directory. An image's is a part of its system."""
+    return changes.SYSTEM + os.fsencode(start.image["env"]["HOME"]) if start.image else changes.HOME
 
 
 def fill(recorder: Recorder, policy: Policy, agent: agents.Agent, named: Sequence[str], key: str) -> list[str]:

@@ -18,16 +18,23 @@ def program(repo: GitRepo, prompt: str, network: Network = _NO_NETWORK, system: 
     """Run the agent in `repo` on `prompt`, and give what it prints."""
 
 
+@task(instruction="")
+def program_in_image(system: System, prompt: str, network: Network = _NO_NETWORK) -> str:  # type: ignore[empty-body]
+    """The same, in the working directory of the run's image."""
+
+
 def agent(
     argv: Sequence[str | os.PathLike[str]],
     *,
     home: Sequence[str | os.PathLike[str]] = (),
     env: Mapping[str, str] | None = None,
+    in_image: bool = False,
 ) -> Task[..., str]:
     """A task `(repo, prompt, network=, system=)` that runs a program, and records its model calls at a gateway.
 
     `{prompt}` in `argv` stands for the prompt, which otherwise goes to the program's standard input. `home` lists paths
     of your home directory to copy into the run's, less their keys. `env` has more variables, which the store keeps.
+    With `in_image` the task is `(system, prompt, network=)`, and works on an image's own files.
     """
     from shepherd.models.gateway import upstream
 
@@ -41,7 +48,14 @@ def agent(
             raise ShepherdError(f"env has {name!r:.60}, which is not a variable with a text.", 'Write {"NAME": "value"}.')
     if any(map(upstream.holds_key, (*words, *env.values()))):
         raise ShepherdError("An argument or a variable holds an API key.", "Leave it out: the gateway adds it.")
-    return program._running({"argv": words, "home": paths, "env": env})
+    return (program_in_image if in_image else program)._running({"argv": words, "home": paths, "env": env})
+
+
+def for_image(given: object) -> Task[..., str]:
+    """The same agent with the same options, as if it had been made with `in_image`."""
+    if not (isinstance(given, Task) and given._program):
+        raise ShepherdError(f"{given!r:.60} is not an agent.", 'Make one with sp.agent(["NAME", "{prompt}"]).')
+    return program_in_image._running(given._program).options(**given._options)
 
 
 def _is_text(value: Any) -> bool:
