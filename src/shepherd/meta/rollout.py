@@ -196,7 +196,9 @@ def _warn_of_no_turns(tree: Tree, model: sp.Model | str | None, warned: set[str]
             why = f"It called {' and '.join(called)}, and the policy is {_policy(run, model)}. Use that name in its calls."
         if why not in warned:
             warned.add(why)
-            logging.getLogger("shepherd").warning("%s has no turns, so it gets no siblings and no samples. %s", run.name, why)
+            logging.getLogger("shepherd").warning(
+                "%s has no turns, so it gets no siblings and no samples. %s", run.name, why
+            )
 
 
 @dataclass
@@ -236,13 +238,14 @@ class _Referee:
 
 def _play(run: sp.Run, verify: Callable[[sp.Run], object], model: sp.Model | str | None, referee: _Referee) -> _Played:
     """One rollout, wherever the executor puts it. An agent that fails by its own doing is scored like any other."""
+    shared = referee.turns
     try:
         with sp.handle(sp.ModelCall, referee, required=False):
             run.resume(model=model).wait()
         referee.on_duty = False
         if (status := run.status) not in ("finished", "exhausted", "failed") or (status == "failed" and referee.trouble):
             return run, None, referee.trouble or f"The run was {status}."
-        if status == "failed" and not referee.turns:
+        if status == "failed" and referee.turns == shared:  # It did not get as far as its model.
             return run, None, str(run.error)
         leaf = scores.throwaway(run)
         try:

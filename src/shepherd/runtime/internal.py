@@ -10,7 +10,7 @@ from shepherd.runtime.control.dispatcher import Dispatcher
 from shepherd.runtime.engine.binding import Binding
 from shepherd.runtime.run import Run
 from shepherd.runtime.tasks.handles import Handle
-from shepherd.runtime.tasks.run_options import image_source
+from shepherd.runtime.tasks.run_options import image_source as image_source
 from shepherd.runtime.workspace import Workspace
 from shepherd.store.runs import RunRecord
 from shepherd.store.worktree.applying import Applied

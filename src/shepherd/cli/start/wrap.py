@@ -36,8 +36,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--env", action="append", default=[], metavar="NAME[=VALUE]", help="give the agent this environment variable"
     )
+    common.in_image_option(parser)
     common.grant_options(parser)
-    common.sandbox_options(parser)
+    common.sandbox_options(parser, image=True)
 
 
 def run(args: Namespace) -> int:
@@ -49,7 +50,10 @@ def run(args: Namespace) -> int:
     had = internal.start(earlier).agent if earlier else ()
     if not (words or had):
         raise common.UsageError(f"{args.ref} has no agent.", f"Name one: shepherd wrap --from {args.ref} claude")
-    argv = [_program((words or had)[0], str(ws.root)), *(words or had)[1:]]
+    if earlier:
+        ws = _with_its_image(ws, earlier, args)
+    argv = list(words or had)
+    argv[0] = argv[0] if args.image else _program(argv[0], str(ws.root))
     if earlier and not words:
         argv = agents.again(argv, _asked(earlier), resume=args.again)
     elif earlier and args.again and (earlier.prompts or agents.is_resuming(had)):
@@ -86,6 +90,19 @@ def run(args: Namespace) -> int:
         made.discard()
         raise
     return _attend(session, made, args, env)
+
+
+def _with_its_image(ws: Workspace, earlier: Run, args: Namespace) -> Workspace:
+    """An agent's home directory is a part of its system, so a run that takes one over keeps the system too."""
+    start = internal.start(earlier)
+    source = start.image["source"] if start.image else None
+    if args.in_image or (args.image and internal.image_source(args.image) != source):
+        raise common.UsageError(f"This keeps the system of {earlier.name}.", "Leave out --image and --in-image.")
+    if args.again and source and not start.policy.paths:
+        hint = f"Continue from its last step: shepherd wrap --from {earlier.name}"
+        raise common.UsageError(f"{earlier.name} worked on its image's files, and --continue takes yours.", hint)
+    args.image = source
+    return internal.with_image(ws, source) if source else ws
 
 
 def _last(ws: Workspace, words: Sequence[str]) -> tuple[Run, Commit]:

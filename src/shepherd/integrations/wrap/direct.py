@@ -18,7 +18,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from shepherd.errors import ShepherdError
-from shepherd.integrations.wrap import hook
 from shepherd.integrations.wrap.steps import Open
 from shepherd.runtime.program import agents
 from shepherd.runtime.program.agents import Account
@@ -40,9 +39,9 @@ def hosts(account: Account) -> list[str]:
     raise ShepherdError(f"{account.address} is not a base URL.", "Begin it with http:// or https://, and give no password.")
 
 
-def hooked(argv: Sequence[str], python: str, address: tuple[str, int], token: str) -> list[str]:
+def hooked(argv: Sequence[str], hook: Sequence[str], address: tuple[str, int], token: str) -> list[str]:
     """The command line, with our hook for each event, beside those that the user has."""
-    command = shlex.join([python, "-IS", hook.__file__, *map(str, address), token])
+    command = shlex.join([*hook, *map(str, address), token])
     if agents.of(argv).name == "claude":
         entry = [{"hooks": [{"type": "command", "command": command, "timeout": _PATIENCE}]}]
         hooks = dict.fromkeys((*_EVENTS, "PostToolUseFailure"), entry)

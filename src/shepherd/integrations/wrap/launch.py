@@ -5,6 +5,8 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
 
 from shepherd.errors import ShepherdError
 from shepherd.integrations.wrap import relay
@@ -15,6 +17,8 @@ from shepherd.runtime.run import Run
 from shepherd.trace import tree
 from shepherd.trace.commit import Commit, state
 from shepherd.trace.outcomes import ShellResult
+
+_IN_AN_IMAGE = "/tmp/.shepherd/wrap"
 
 
 def _script(driver: Driver, script: str, data: bytes | None = None) -> ShellResult:
@@ -42,17 +46,18 @@ def end_earlier_agent(driver: Driver, run: Run) -> None:
         _script(driver, f"kill -KILL -- {' '.join(ids)}")
 
 
-def python(driver: Driver) -> str:
-    """The one that runs our scripts in the sandbox: this one, or an image's own."""
-    ours = os.path.realpath(sys.executable)
+def command(driver: Driver, script: ModuleType) -> list[str]:
+    """What runs one of our scripts in the sandbox. An image has none of this machine's files, so it gets a copy."""
+    source = Path(str(script.__file__))
     if not driver.recorder.start.image:
-        return ours
-    for name in (ours, "python3"):
-        found = _script(driver, shlex.join([name, "-ISc", "import sys; sys.version_info < (3, 9) or print(sys.executable)"]))
-        if found.stdout.startswith("/"):
-            return found.stdout.strip()
-    hint = "Use an image that has one, or `sp.agent` from Python, which needs only bash."
-    raise ShepherdError("`wrap` needs Python 3.9 or later in the image.", hint)
+        return [os.path.realpath(sys.executable), "-IS", str(source)]
+    copy = f"{_IN_AN_IMAGE}/{source.name}"
+    probe = "python3 -ISc 'import sys; sys.version_info < (3, 9) or print(sys.executable)'"
+    found = _script(driver, f"mkdir -p {_IN_AN_IMAGE} && cat >{copy} && {probe}", source.read_bytes())
+    if not found.stdout.startswith("/"):
+        hint = "Use an image that has them, or `sp.agent` from Python, which needs no Python there."
+        raise ShepherdError("`wrap` needs `python3`, 3.9 or later, and the core utilities in the image.", hint)
+    return [found.stdout.strip(), "-IS", copy]
 
 
 def start(
@@ -65,7 +70,8 @@ def start(
     lender = lend_terminal(sandbox.up()[1]) if size and not private and sys.platform == "linux" else None
     spec = {"argv": list(argv), "env": env, "size": list(size), "lender": lender, **link}
     # Restarted from its command line, an agent would do all its work again.
-    script = f"SHEPHERD_RESTART=0 exec {shlex.join([python(driver), '-IS', relay.__file__])}"
+    script = f"SHEPHERD_RESTART=0 exec {shlex.join(command(driver, relay))}"
     if (done := _script(driver, script, json.dumps(spec).encode())).exit_code:
         hint = "Check that it runs outside Shepherd. SHEPHERD_SHOW lists more directories to show in the sandbox."
+        hint = "The agent must be installed in the image." if driver.recorder.start.image else hint
         raise ShepherdError(f"Cannot start {argv[0]}: {done.stderr.strip()}.", hint)

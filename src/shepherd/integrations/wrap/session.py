@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from shepherd.errors import ShepherdError
-from shepherd.integrations.wrap import asking, direct, launch
+from shepherd.integrations.wrap import asking, direct, hook, launch
 from shepherd.integrations.wrap.console import Console
 from shepherd.integrations.wrap.steps import AGENT, Open, Steps
 from shepherd.models.gateway import replies, server, upstream
@@ -119,7 +119,7 @@ class Session:
     def _connected(self, argv: Sequence[str], exchange: str) -> tuple[list[str], dict[str, str]]:
         """The command line and the variables that lead the agent to its provider, and to us."""
         if self._sign_in:
-            words = direct.hooked(argv, launch.python(self._driver), self._ports[0].address, self.key)
+            words = direct.hooked(argv, launch.command(self._driver, hook), self._ports[0].address, self.key)
             return words, self._sign_in.lend(self._recorder, exchange)
         gateway = "http://{}:{}".format(*self._ports[0].address)
         return agents.pointed(argv, upstream.environment(self._vendors, gateway, self.key), gateway)

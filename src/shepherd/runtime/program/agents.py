@@ -150,6 +150,16 @@ def prepared(argv: Sequence[str], root: str) -> list[str]:
     return with_options(argv, codex_settings(trusted, *settings))
 
 
+def unattended(argv: Sequence[str], model: str | None) -> tuple[list[str], dict[str, str]]:
+    """The command line and the variables for a task's program, which has nobody to ask. `model` is its task's."""
+    if of(argv).name != "mini":
+        return list(argv), {}
+    provider, _, name = (model or "").partition(":")
+    # It does not start with no model's name, and stops at a model whose price it does not know.
+    own = {"MSWEA_MODEL_NAME": f"anthropic/{name}" if provider == "anthropic" else "openai/policy"}
+    return with_options(argv, ["--exit-immediately"]), own | {"MSWEA_COST_TRACKING": "ignore_errors"} if model else {}
+
+
 def pointed(argv: Sequence[str], env: dict[str, str], gateway: str) -> tuple[list[str], dict[str, str]]:
     """The command line and the variables with which an agent takes the gateway for its provider, and asks nothing."""
     name = of(argv).name

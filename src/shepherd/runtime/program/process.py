@@ -54,9 +54,11 @@ class Process:
         for path in home.fill(self._recorder, self._frame.policy, agent, self._options["home"], inbox.key):
             logging.getLogger("shepherd").warning("Left out %s, which holds a secret.", path)
         reachable = upstream.environment(self._vendors(), inbox.url, inbox.key)
-        (program, *words), ours = agents.pointed(agents.prepared(self._argv, root), reachable, inbox.url)
-        env = {**agent.env, **ours, **self._options["env"], "SHEPHERD_RESTART": "0"}
-        places = shlex.join([program, *filter(None, [host.program(program)])])
+        argv, usual = agents.unattended(self._argv, self._frame.model_name() if self._frame.model else None)
+        (program, *words), ours = agents.pointed(agents.prepared(argv, root), reachable, inbox.url)
+        env = {**agent.env, **usual, **ours, **self._options["env"], "SHEPHERD_RESTART": "0"}
+        in_image = self._recorder.start.image is not None
+        places = shlex.join([program, *filter(None, ["" if in_image else host.program(program)])])
         script = [
             f"found=$(type -P -- {places}); [[ $found ]] || exit 127; files={self._files}",
             f'printf %s {shlex.quote(self._input)} >|"$files.in"; : >|"$files.out" >|"$files.err" >|"$files.exit"',
@@ -66,7 +68,8 @@ class Process:
         done = self._shell(script, self.command.cwd)
         if done.exit_code:
             why = "there is no such program in the sandbox" if done.exit_code == 127 else done.stderr.strip()[-500:]
-            hint = "Put it on PATH or in the run's image. SHEPHERD_SHOW lists more directories to show in the sandbox."
+            hint = "Put it on PATH. SHEPHERD_SHOW lists more directories to show in the sandbox."
+            hint = "An image has only its own programs. Install it there with run.sh(), and resume." if in_image else hint
             raise ShepherdError(f"Cannot start {program}: {why}.", hint)
 
     def _vendors(self) -> Iterable[str]:

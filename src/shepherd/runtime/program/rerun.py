@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from shepherd.errors import ShepherdError
 from shepherd.runtime.engine import relaying
 from shepherd.runtime.engine.frame import Frame
+from shepherd.runtime.program import home
 from shepherd.runtime.program.inbox import Held
 from shepherd.runtime.program.process import Process
 from shepherd.runtime.step.recorder import Recorder
 from shepherd.trace import changes, summary, tree
 from shepherd.trace.commit import Commit, asked, is_turn, state
 from shepherd.trace.effects import ModelCall
+from shepherd.trace.objects import Source
 from shepherd.trace.outcomes import ShellResult
 
 _HINT = "A fork keeps the program's memory on the overlay backend with CRIU: see `shepherd doctor`."
@@ -58,9 +60,28 @@ def catch_up(frame: Frame, process: Process, steps: Sequence[Commit]) -> None:
 
 def _take_files(recorder: Recorder, commit: Commit) -> None:
     """Commands may not do the same twice, and the user may have made steps. The program keeps its own home and /tmp."""
-    batch, sandbox = recorder.batch, recorder.sandbox
+    batch, sandbox, start = recorder.batch, recorder.sandbox, recorder.start
     sandbox.dirty = True
     now = sandbox.capture(batch).tree
-    own = {name: tree.child(batch, now, name) for name in (changes.HOME, changes.TMP)}
-    sandbox.put(batch, tree.update(batch, state(commit).tree, own))
+    scratch = [changes.SYSTEM + b"/tmp", changes.SYSTEM + b"/var/tmp"] if start.image else [changes.TMP]
+    own = {path: tree.lookup(batch, now, path) for path in (home.place(start), *scratch)}
+    target = tree.graft(batch, state(commit).tree, own)
+    # A system holds only what differs from the files beneath it, so not every difference can be written through its mount.
+    left = [change for change in _in_system(batch, now, target) if not _is_plain(change)]
+    if not left:
+        sandbox.put(batch, target)
+        sandbox.dirty = True
+        left = _in_system(batch, sandbox.capture(batch).tree, target)
     sandbox.release(may_move=False)
+    if left:
+        cause = f"The program was run again, and /{left[0].path} cannot be made as it was at step {commit.step}."
+        raise ShepherdError(cause, f"Fork an earlier step. {_HINT}")
+
+
+def _in_system(source: Source, *worlds: str) -> list[changes.Change]:
+    old, new = (tree.inside(tree.child(source, world, changes.SYSTEM)) for world in worlds)
+    return list(changes.changes(source, old, new))
+
+
+def _is_plain(change: changes.Change) -> bool:
+    return not any(entry.kind in (tree.WHITEOUT, tree.OPAQUE) for entry in (change.before, change.after) if entry)
