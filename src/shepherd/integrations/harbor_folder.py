@@ -24,6 +24,7 @@ _Variables = dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], st
 _LAYOUT = "A task has instruction.md, task.toml, environment/ and tests/test.sh."
 _CANARY = re.compile(r"#.*canary.*|<!--.*canary.*-->", re.IGNORECASE)
 _DESCRIPTIVE = {"version", "schema_version", "metadata", "task", "source"}
+_ENGINES = ("docker", "podman")
 _converting = threading.Lock()
 
 
@@ -247,7 +248,7 @@ class ImageSource:
         archive = cache / f"{key.hexdigest()[:32]}.tar"
         if archive.exists() and not rebuild:
             return archive
-        program = next((one for one in ("docker", "podman") if shutil.which(one) and not self.run(one, "info")), None)
+        program = next((one for one in _ENGINES if shutil.which(one) and not self.run(one, "info")), None)
         if self.docker_image and (pulled := self._pulled(self.docker_image, program)):
             return pulled
         with _converting:

@@ -212,3 +212,22 @@ def test_rollouts_keep_token_ids(ws):
     for leaf in siblings:
         assert leaf.run.read("dice").split()[: leaf.fork] == root.run.read("dice").split()[: leaf.fork]
     assert sum(sum(row["loss_mask"]) for row in samples([tree])) == tree.tokens > 0
+
+
+@slow
+def test_a_sibling_that_cannot_be_revived_has_no_score(ws, root, tmp_path, monkeypatch):
+    from dice import Dice, total
+
+    monkeypatch.setenv("SHEPHERD_CRIU", "off")
+    (shown := tmp_path / "shown").mkdir()
+    (root / "agent.py").write_text(f"import os\nassert not os.listdir('{shown}')\n{SOURCE}")
+    monkeypatch.setenv("SHEPHERD_SHOW", str(shown))
+
+    def late(*_):
+        (shown / "late").touch()
+        return [2]
+
+    [tree] = rollouts(
+        [Problem("dice", ws.prepare(small, ws.repo(), "Go."), total)], roots=1, siblings=1, model=Dice(), choose=late
+    )
+    assert tree.leaves[1].reward is None and "cannot be revived" in tree.leaves[1].error

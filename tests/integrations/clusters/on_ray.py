@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cluster import two_nodes
-from dice import Dice, best_of_and_optimize, problems, shape
+from dice import Dice, best_of_and_optimize, problems, shape, total
 from support import until
 
 import shepherd as sp
-from shepherd.meta import rollouts
+from shepherd.meta import Problem, rollouts
 
 OPTIONS = {"roots": 3, "siblings": 2, "seed": 5}
 
@@ -88,6 +88,14 @@ def main(scratch):
 
         assert best_of_and_optimize(ws, executor) == ([(1, "finished")] * 2, 0, 1)
         print("best-of-N and the optimizer")
+
+        source = (Path(__file__).parents[1] / "small_agent.py").read_text()
+        small = sp.agent([sys.executable, "-ISc", source, "{prompt}"]).options(model=Dice())
+        own = [Problem("dice", ws.prepare(small, ws.repo(), "Go."), total)]
+        few = {"roots": 1, "siblings": 2, "seed": 5}
+        assert shape(rollouts(own, **few, executor=executor)) == (here := shape(rollouts(own, **few)))
+        assert [leaf[4] for leaf in here[0]] == ["finished"] * 3
+        print("an agent that is a program")
 
         cluster.remove_node(cluster.second)
         until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1, 120)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,18 @@ def test_an_agent_that_times_out_is_scored_on_what_it_did(harbor, tmp_path):
     (trial,) = harbor(task, "oracle").values()
     assert trial["exception_info"]["exception_type"] == "AgentTimeoutError"
     assert trial["verifier_result"]["rewards"] == {"reward": 1}
+
+
+def test_a_separate_verifier_gets_the_artifacts(harbor, tmp_path):
+    task = Path(shutil.copytree(TASKS / "count-errors", tmp_path / "tasks/count-errors"))
+    (task / "task.toml").write_text('artifacts = ["/app/errors.csv"]\n[verifier]\nenvironment_mode = "separate"\n')
+    (task / "tests/Dockerfile").write_text("FROM debian\nCOPY test.sh /tests/\n")
+    with tarfile.open(tmp_path / "images/count-errors.tar") as archive:
+        (root := tmp_path / "images/count-errors-tests").mkdir()
+        subprocess.run(["tar", "-xC", root], input=archive.extractfile("layer.tar").read(), check=True)
+    (root / "tests").mkdir()
+    (root / "tests/test.sh").write_text("#!/bin/bash\ngrep -c billing,3 /app/errors.csv >/logs/verifier/reward.txt\n")
+    assert rewards(harbor(task, "oracle")) == [{"reward": 1}]
 
 
 def test_harbors_models_validate_our_trajectories(programs, ws, capfd):

@@ -110,6 +110,19 @@ def test_a_failure_of_the_server_or_the_verifier_is_no_score(ws):
         rollouts(some[:1])
 
 
+@pytest.mark.parametrize(
+    ("asks", "why"), [(False, "no model call"), (True, "called other, and the policy is scripted-dice")]
+)
+def test_a_rollout_that_never_calls_the_policy_is_named(ws, caplog, asks, why):
+    @sp.task
+    def elsewhere() -> None:
+        if asks:
+            sp.ask("Well?", model=Scripted(["So."], name="other"))
+
+    trees = rollouts([Problem("none", ws.prepare(elsewhere), lambda _: 1)], roots=2, model=Dice())
+    assert list(samples(trees)) == [] and caplog.text.count("no samples") == 1 and why in caplog.text
+
+
 def test_a_task_with_a_body_forks_at_its_model_calls(ws):
     @sp.task
     def twice(repo: sp.GitRepo) -> None:

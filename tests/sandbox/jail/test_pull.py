@@ -9,6 +9,7 @@ import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qs
 
 import httpx2
@@ -17,6 +18,7 @@ from image_files import layer, oci, programs
 from support import need, until
 
 import shepherd as sp
+from shepherd.integrations import harbor, harbor_folder
 from shepherd.sandbox.rootfs import logins, pull, unpack
 from shepherd.sandbox.rootfs.registry import Name
 
@@ -92,6 +94,19 @@ def test_a_run_starts_in_a_private_image(registry, config, root):
         sp.workspace(root, image=f"docker://{host}/team/app")
     with sp.workspace(root, image=f"docker://{host}/team/app:v1") as ws:
         assert ws.open().sh("cat /etc/mark; echo $WHO").stdout == "pulledimage\n"
+
+
+@pytest.mark.namespaces
+def test_a_harbor_task_needs_no_engine(registry, config, ws, tmp_path, monkeypatch):
+    host, push, _ = registry
+    push("task", "v1", programs("bash", "cat", "mkdir"), layer({"app/mark": b"pulled"}), WorkingDir="/app")
+    task = shutil.copytree(Path(__file__).parents[3] / "examples/harbor/count-errors", tmp_path / "task")
+    (task / "task.toml").write_text(f'[environment]\ndocker_image = "{host}/task:v1"\n')
+    monkeypatch.setattr(harbor_folder, "_ENGINES", ())
+    with pytest.raises(sp.ShepherdError, match=f"(?s)task task has no image.*docker login {host}"):
+        harbor.problems(ws, task, model="idle")
+    config.write_text(json.dumps({"auths": {host: {"auth": LOGIN}}}))
+    assert harbor.problems(ws, task, model="idle")[0].start.read("mark") == b"pulled"
 
 
 def test_a_tag_moves_between_processes_and_a_digest_needs_no_network(registry, config, caplog):
