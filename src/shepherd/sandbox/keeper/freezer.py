@@ -81,7 +81,8 @@ class Background:
         mapped = procfs.mapped(self._known)
         shared = volatile.sweep(mapped)
         same = self._current if busy else self._files == volatile.listing()
-        return self._report() | {"busy": busy, "same": same, "mapped": mapped, "shared": shared}
+        files = {"mapped": mapped, "being_written": procfs.being_written(self._known), "shared": shared}
+        return self._report() | {"busy": busy, "same": same} | files
 
     def _resting(self, pids: list[int]) -> _Rest | None:
         wakings = procfs.wakings(pids)

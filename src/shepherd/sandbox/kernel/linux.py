@@ -17,7 +17,7 @@ SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _check(result: int, what: str) -> int:
+def check(result: int, what: str) -> int:
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, f"{what}: {os.strerror(number)}")
@@ -26,20 +26,20 @@ def _check(result: int, what: str) -> int:
 
 def syscall(number: int, what: str, *arguments: int | bytes | ctypes.Array[ctypes.c_char] | None) -> int:
     values = [ctypes.c_long(a) if isinstance(a, int) else a for a in arguments]
-    return _check(_libc.syscall(ctypes.c_long(number), *values), what)
+    return check(_libc.syscall(ctypes.c_long(number), *values), what)
 
 
 def unshare(flags: int) -> None:
-    _check(_libc.unshare(flags), "unshare")
+    check(_libc.unshare(flags), "unshare")
 
 
 def setns(fd: int, kind: int) -> None:
-    _check(_libc.setns(fd, kind), "setns")
+    check(_libc.setns(fd, kind), "setns")
 
 
 def prctl(option: int, value: int = 0) -> int:
     zero = ctypes.c_ulong(0)
-    return _check(_libc.prctl(option, ctypes.c_ulong(value), zero, zero, zero), "prctl")
+    return check(_libc.prctl(option, ctypes.c_ulong(value), zero, zero, zero), "prctl")
 
 
 def pidfd_open(pid: int) -> int:
@@ -47,12 +47,12 @@ def pidfd_open(pid: int) -> int:
 
 
 def memfd_create(name: str) -> int:
-    return _check(_libc.memfd_create(name.encode(), 1), "memfd_create")  # Closed on exec.
+    return check(_libc.memfd_create(name.encode(), 1), "memfd_create")  # Closed on exec.
 
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     result = _libc.mount(os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), options.encode())
-    _check(result, f"mount {kind or source} on {target}")
+    check(result, f"mount {kind or source} on {target}")
 
 
 def clone_mount(path: str, *, recursive: bool = True) -> int:
@@ -87,8 +87,8 @@ def make_read_only(path: str) -> None:
 def pivot(new_root: str) -> None:
     """Make `new_root` the root of this mount namespace, and let go of all else."""
     os.chdir(new_root)
-    _check(_libc.pivot_root(b".", b"."), "pivot_root")
-    _check(_libc.umount2(b".", 2), "unmount the old root")
+    check(_libc.pivot_root(b".", b"."), "pivot_root")
+    check(_libc.umount2(b".", 2), "unmount the old root")
     os.chdir("/")
 
 
@@ -97,7 +97,7 @@ def limit_capabilities(keep: frozenset[int] = frozenset()) -> None:
     for capability in range(64):
         if capability not in keep and _libc.prctl(24, capability, 0, 0, 0) < 0:
             if capability < 32:
-                _check(-1, "drop capabilities")
+                check(-1, "drop capabilities")
             break  # The kernel has no more.
 
 
@@ -111,17 +111,17 @@ def capabilities_inherited() -> Iterator[None]:
         yield
         return
     header, sets = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0)), (ctypes.c_uint32 * 6)()
-    _check(_libc.capget(header, sets), "capget")  # Effective, permitted and inheritable: low halves, then high ones.
+    check(_libc.capget(header, sets), "capget")  # Effective, permitted and inheritable: low halves, then high ones.
     sets[2], sets[5] = sets[1] & ~0b11000000, sets[4]
-    _check(_libc.capset(header, sets), "capset")
+    check(_libc.capset(header, sets), "capset")
     try:
         for capability in range(64):
             if (sets[2] | sets[5] << 32) >> capability & 1:
-                _check(_libc.prctl(47, *map(ctypes.c_ulong, (2, capability, 0, 0))), "raise an ambient capability")
+                check(_libc.prctl(47, *map(ctypes.c_ulong, (2, capability, 0, 0))), "raise an ambient capability")
         yield
     finally:
         sets[2] = sets[5] = 0  # That empties the ambient set too.
-        _check(_libc.capset(header, sets), "capset")
+        check(_libc.capset(header, sets), "capset")
 
 
 def leave_keyring() -> None:

@@ -130,6 +130,23 @@ def mapped(pids: Iterable[int]) -> set[bytes]:
     return found
 
 
+def being_written(pids: Iterable[int]) -> set[bytes] | None:
+    """The names of the files that are open for writing, or `None` if one of them may have another name too."""
+    names = set()
+    for pid in pids:
+        for fd, path, found in descriptors(pid):
+            with suppress(OSError):
+                if (
+                    stat.S_ISREG(found.st_mode)
+                    and found.st_nlink
+                    and os.lstat(f"/proc/{pid}/fd/{fd}").st_mode & stat.S_IWUSR
+                ):
+                    if found.st_nlink > 1 or path.endswith(" (deleted)"):
+                        return None
+                    names.add(os.fsencode(os.path.basename(path)))
+    return names
+
+
 def describe(pids: Iterable[int]) -> list[dict[str, Any]]:
     """The living among `pids`, as `processes.write` takes them."""
     found = []

@@ -28,8 +28,8 @@ from shepherd.sandbox.keeper import stage
 from shepherd.sandbox.launcher import Keepers, zygote
 from shepherd.sandbox.overlay import owners, plan
 from shepherd.sandbox.overlay.mounted import Mounted
-from shepherd.sandbox.overlay.owners import LentScanner
 from shepherd.sandbox.overlay.spares import Spares
+from shepherd.sandbox.overlay.tracking import TrackingScanner
 from shepherd.sandbox.rootfs import host
 from shepherd.store.database import disk_error
 from shepherd.store.files import checkout
@@ -161,7 +161,7 @@ class Overlay(Sandbox):
             file.write("\n".join(layer.name for layer in stack))
         mounted.given = sum(map(len, given.values()))
         for name in plan.volumes(start):
-            mounted.scanners[name] = LentScanner(
+            mounted.scanners[name] = TrackingScanner(
                 f"{mounted.scratch}/upper/{name.decode()}", layer=True, over_host=name in OVER_HOST
             )
         if begun:
@@ -259,6 +259,7 @@ class Overlay(Sandbox):
             self._mounted.mapped, self._mounted.shared = report["mapped"], report["shared"]
             memory = self._dump(report) if self.busy or report["shared"] else {}
             record = processes.write(batch, self, self.start.root, report, **memory)
+        self._mounted.expect_scan(frozen=self.busy, being_written=report["being_written"] if report else ())
         return self.state._replace(tree=self._scan(batch, reread), processes=record)
 
     def _dump(self, report: processes.Report) -> dict[str, str]:

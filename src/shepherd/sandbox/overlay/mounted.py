@@ -2,13 +2,14 @@
 
 import os
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from shepherd.sandbox.cache import integrity
 from shepherd.sandbox.cache.layers import Stack
 from shepherd.sandbox.launcher import Keeper
-from shepherd.sandbox.overlay.owners import LentScanner
 from shepherd.sandbox.overlay.spares import Arranged
+from shepherd.sandbox.overlay.tracking import TRACK_AT, TrackingScanner
 
 
 @dataclass
@@ -17,7 +18,7 @@ class Mounted:
 
     arranged: Arranged
     stack: Stack
-    scanners: dict[bytes, LentScanner] = field(default_factory=dict)
+    scanners: dict[bytes, TrackingScanner] = field(default_factory=dict)
     image: str | None = None  # Of the last dump.
     mapped: set[bytes] = field(default_factory=set)  # As of the last freeze.
     shared: bool = False  # Whether /dev/shm has files, as of the last command or freeze.
@@ -49,5 +50,16 @@ class Mounted:
     def weight(self) -> int:
         return sum(scanner.count for scanner in self.scanners.values())
 
+    def expect_scan(self, *, frozen: bool, being_written: Collection[bytes] | None) -> None:
+        """Track changes while processes keep the layer from being sealed. A task's own is not frozen for a scan."""
+        for scanner in self.scanners.values():
+            scanner.being_written = being_written
+            if self.entered or not frozen:
+                scanner.stop_tracking()
+            elif scanner.count >= TRACK_AT:
+                scanner.track()
+
     def clear_away(self) -> None:
+        for scanner in self.scanners.values():
+            scanner.stop_tracking()
         self.arranged.clear_away()
