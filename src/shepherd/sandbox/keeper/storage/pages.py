@@ -12,7 +12,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from itertools import chain, count, repeat
+from itertools import chain, compress, count, repeat
 from typing import NamedTuple
 
 from shepherd.sandbox.keeper.storage import pagemap
@@ -36,7 +36,7 @@ class Unreadable(Exception):
 class _Level(NamedTuple):
     folder: str
     addresses: "array[int]"
-    pages: mmap.mmap
+    pages: int  # A descriptor.
     identity: tuple[int, int]
 
 
@@ -107,12 +107,12 @@ def _levels(folder: int, owner: str, opened: ExitStack) -> Iterator[_Level]:
     with suppress(OSError, ValueError):
         for depth in count(0 if os.access(addresses, os.F_OK, dir_fd=folder) else 1):
             path = "parent/" * depth
-            with open_in(folder, path + addresses, "rb") as index, open_in(folder, path + pages, "rb") as file:
-                listed, found = array("Q", index.read()), os.fstat(file.fileno())
-                mapped = opened.enter_context(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-            if len(mapped) != PAGE * len(listed) or found.st_nlink > _MOST_LINKS:
+            with open_in(folder, path + addresses, "rb") as index:
+                listed = array("Q", index.read())
+            found = os.fstat(fd := opened.enter_context(open_in(folder, path + pages, "rb")).fileno())
+            if not 0 < found.st_size == PAGE * len(listed) or found.st_nlink > _MOST_LINKS:
                 return
-            yield _Level(path, listed, mapped, (found.st_ino, found.st_mtime_ns))
+            yield _Level(path, listed, fd, (found.st_ino, found.st_mtime_ns))
 
 
 def _from_process(pid: int) -> _Reader:
@@ -152,12 +152,13 @@ class _Delta:
     def __init__(self, owner: str, listed: Pagemap, levels: list[_Level], read: _Reader, is_tracked: bool) -> None:
         self._owner, self._listed, self._levels, self._read = owner, listed, levels, read
         self._buffer = bytearray(_CHUNK * PAGE)
-        places: dict[int, int] = {}
+        self._places: dict[int, int] = {}  # For each address, the newest level's page, unless that is outdated.
         for depth, level in reversed(list(enumerate(levels))):
-            places.update(zip(level.addresses, count(depth << _SHIFT, PAGE)))
-        self._places = {address: places.get(address, _NOWHERE) for address in chain(*listed.spans)}
+            self._places.update(zip(level.addresses, count(depth << _SHIFT, PAGE)))
         if levels:
-            self._compare(pagemap.spans(memory.written(int(owner), listed.spans)) if is_tracked else listed.spans)
+            suspects = pagemap.spans(memory.written(int(owner), listed.spans)) if is_tracked else listed.spans
+            self._compare(suspects, mmap.MAP_SHARED if is_tracked else mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        self._depths = [place >> _SHIFT for place in map(self._places.get, chain(*listed.spans), repeat(_NOWHERE))]
 
     def _chunks(self, spans: Iterable[range]) -> Iterator[tuple[range, memoryview]]:
         view = memoryview(self._buffer)
@@ -166,26 +167,27 @@ class _Delta:
                 self._read(chunk.start, filled := view[: PAGE * len(chunk)])
                 yield chunk, filled
 
-    def _compare(self, spans: Iterable[range]) -> None:
-        places, files, is_at = self._places, [level.pages for level in self._levels], self._buffer.startswith
-        offset = (1 << _SHIFT) - 1
-        for chunk, _ in self._chunks(spans):
-            for address in chunk:
-                if (place := places[address]) != _NOWHERE:
-                    at = place & offset
-                    if not is_at(files[place >> _SHIFT][at : at + PAGE], address - chunk.start):
-                        places[address] = _NOWHERE
+    def _compare(self, spans: Iterable[range], flags: int) -> None:
+        places, is_at = self._places, self._buffer.startswith
+        offset, starts = (1 << _SHIFT) - 1, range(0, _CHUNK * PAGE, PAGE)
+        with ExitStack() as opened:
+            mapped = [opened.enter_context(mmap.mmap(level.pages, 0, flags, mmap.PROT_READ)) for level in self._levels]
+            files = [opened.enter_context(memoryview(one)) for one in mapped]
+            for chunk, _ in self._chunks(spans):
+                for start, place in zip(starts, map(places.get, chunk), strict=False):
+                    if place is not None and not is_at(files[place >> _SHIFT][(at := place & offset) : at + PAGE], start):
+                        del places[chunk.start + start]
 
     def _kept(self, waste: float) -> list[int]:
         """The levels to go on using. The others are little used or mostly outdated, and their pages are written again."""
-        used = Counter(place >> _SHIFT for place in self._places.values())
+        used = Counter(self._depths)
         new = used.pop(_NOWHERE, 0)
         spare, kept = 8 + new // 4, sorted(used, key=used.__getitem__, reverse=True)
         while kept and (used[kept[-1]] <= spare or len(kept) >= _DEEPEST):
             spare -= used[kept.pop()]
         dead = {depth: len(self._levels[depth].addresses) - used[depth] for depth in kept}
         kept.sort(key=lambda depth: dead[depth] / used[depth])
-        while kept and sum(dead[depth] for depth in kept) > waste * len(self._places):
+        while kept and sum(dead[depth] for depth in kept) > waste * len(self._depths):
             kept.pop()
         return sorted(kept)
 
@@ -194,7 +196,7 @@ class _Delta:
         name, pages, _ = files = _files(self._owner)
         kept = self._kept(waste)
         drawn_on = set(kept)
-        own = [address for address, place in self._places.items() if place >> _SHIFT not in drawn_on]
+        own = list(compress(chain(*self._listed.spans), [depth not in drawn_on for depth in self._depths]))
         os.unlink(name, dir_fd=folder)
         if not kept:
             self._write_level(folder, "", own, zip(self._listed.spans, repeat(PRESENT)))
