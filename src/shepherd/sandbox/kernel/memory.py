@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import mmap
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -44,9 +43,9 @@ def track(pid: int) -> None:
 
 
 def written(pid: int, spans: Iterable[range]) -> Iterator[int]:
-    """Those pages that may have changed since `track`. One that was dropped and then read has no mark, but is shared."""
+    """The numbers of those pages that may have changed since `track`. One that was dropped and read again is shared."""
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as file:
         for span in spans:
-            entries = memoryview(os.pread(file.fileno(), 8 * len(span), 8 * (span.start // mmap.PAGESIZE))).cast("Q")
+            entries = memoryview(os.pread(file.fileno(), 8 * len(span), 8 * span.start)).cast("Q")
             is_whole = len(entries) == len(span)
             yield from compress(span, [entry & _BITS != _UNWRITTEN for entry in entries]) if is_whole else span

@@ -15,7 +15,7 @@ _LONGEST = 1 << 30  # Pages in an entry. Older CRIUs count them in an int.
 
 
 class Pagemap(NamedTuple):
-    """The pages are in `pages-NUMBER.img`. Each span holds addresses, a page apart."""
+    """The pages are in `pages-NUMBER.img`. Here an address is counted in pages, and a span is a range of them."""
 
     magic: bytes
     number: int
@@ -58,7 +58,7 @@ def read(directory: int, name: str) -> Pagemap:
     head, *entries = messages
     if set(head) != {_ID} or any(max(one) > _COUNT or not one.get(_FLAGS, 0) & PRESENT for one in entries):
         raise ValueError("a kind of entry that is not known here")
-    spans = [range(one[_ADDRESS], one[_ADDRESS] + one.get(_COUNT, one[_OLD_COUNT]) * PAGE, PAGE) for one in entries]
+    spans = [range(start := one[_ADDRESS] // PAGE, start + one.get(_COUNT, one[_OLD_COUNT])) for one in entries]
     return Pagemap(magic, head[_ID], spans)
 
 
@@ -68,11 +68,13 @@ def write(directory: int, name: str, magic: bytes, number: int, entries: Iterabl
         file.write(magic + _encode(_ID, number))
         for span, flags in entries:
             for part in split(span, _LONGEST):
-                file.write(_encode(_ADDRESS, part.start, _OLD_COUNT, len(part), _FLAGS, flags, _COUNT, len(part)))
+                file.write(_encode(_ADDRESS, part.start * PAGE, _OLD_COUNT, len(part), _FLAGS, flags, _COUNT, len(part)))
 
 
-def split(span: range, pages: int) -> Iterator[range]:
-    return (span[at : at + pages] for at in range(0, len(span), pages))
+def split(span: range, pages: int) -> list[range]:
+    if len(span) <= pages:
+        return [span] if span else []
+    return [span[at : at + pages] for at in range(0, len(span), pages)]
 
 
 def spans(addresses: Iterable[int]) -> Iterator[range]:
@@ -81,8 +83,8 @@ def spans(addresses: Iterable[int]) -> Iterator[range]:
     for address in addresses:
         if address != stop:
             if stop:
-                yield range(start, stop, PAGE)
+                yield range(start, stop)
             start = address
-        stop = address + PAGE
+        stop = address + 1
     if stop:
-        yield range(start, stop, PAGE)
+        yield range(start, stop)

@@ -118,7 +118,7 @@ def _levels(folder: int, owner: str, opened: ExitStack) -> Iterator[_Level]:
 def _from_process(pid: int) -> _Reader:
     def read(address: int, buffer: memoryview) -> None:
         try:
-            memory.read(pid, address, buffer)
+            memory.read(pid, address * PAGE, buffer)
         except OSError as error:
             raise Unreadable from error
 
@@ -176,7 +176,7 @@ class _Delta:
             for chunk, _ in self._chunks(spans):
                 for start, place in zip(starts, map(places.get, chunk), strict=False):
                     if place is not None and not is_at(files[place >> _SHIFT][(at := place & offset) : at + PAGE], start):
-                        del places[chunk.start + start]
+                        del places[chunk.start + start // PAGE]
 
     def _kept(self, waste: float) -> list[int]:
         """The levels to go on using. The others are little used or mostly outdated, and their pages are written again."""
@@ -226,6 +226,6 @@ class _Delta:
 def _with_gaps(spans: Iterable[range]) -> Iterator[tuple[range, int]]:
     stop = 0
     for span in spans:
-        yield from ((range(stop, span.start, PAGE), IN_PARENT), (span, PRESENT))
+        yield from ((range(stop, span.start), IN_PARENT), (span, PRESENT))
         stop = span.stop
-    yield range(stop, max(stop, 1 << 48), PAGE), IN_PARENT
+    yield range(stop, (1 << 48) // PAGE), IN_PARENT
