@@ -153,6 +153,11 @@ def live_server(scratch: Path) -> Figures:
 
 
 @measure
+def images(scratch: Path) -> Figures:
+    return server.busy(scratch) | server.budget(scratch)
+
+
+@measure
 def others(scratch: Path) -> Figures:
     """The copy backend, and what one would do without Shepherd."""
     root = make_tree(scratch / "tree", FILES)

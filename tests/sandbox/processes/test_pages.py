@@ -1,5 +1,7 @@
 """Images hold only the pages that changed, stay within their budget, and still give back every byte."""
 
+import ctypes
+import mmap
 import os
 import random
 import shlex
@@ -9,6 +11,7 @@ import pytest
 import servers
 
 from shepherd.sandbox.checkpoint.images import why_no_memory
+from shepherd.sandbox.kernel import memory
 
 pytestmark = pytest.mark.namespaces
 
@@ -101,3 +104,18 @@ def test_images_stay_within_their_budget_at_every_step(ws, run, monkeypatch):
         assert megabytes(ws, run) <= 45
     assert tell(run.fork()) == sums
     assert "no longer in the cache" in why_no_memory(ws._history.store, first)
+
+
+def test_the_kernel_names_the_pages_that_were_written_or_dropped():
+    if not memory.can_track(os.getpid()):
+        pytest.skip("this kernel has no soft-dirty marks")
+    size = mmap.PAGESIZE
+    heap = mmap.mmap(-1, 64 * size, mmap.MAP_PRIVATE)
+    heap.madvise(mmap.MADV_NOHUGEPAGE)
+    heap.write(b"x" * len(heap))
+    first = ctypes.addressof(ctypes.c_char.from_buffer(heap)) // size
+    memory.track(os.getpid())
+    heap[3 * size] = 0
+    heap.madvise(mmap.MADV_DONTNEED, 9 * size, size)
+    assert heap[9 * size] == 0
+    assert list(memory.written(os.getpid(), [range(first, first + 64)])) == [first + 3, first + 9]

@@ -154,9 +154,8 @@ class Overlay(Sandbox):
         mounted.keeper.post("mount", since=since, spare=mounted.arranged.is_spare, layers=lowers, top=top, given=given)
 
         # The rest is done while the keeper mounts.
-        if plan.may_start_early(start) and not (self.state.processes or self.services):
-            argv = shell.argv(self.bash(), stage.EXCHANGE, plan.root(start), None)
-            mounted.keeper.post("expect", argv=argv, env=self.command_environment(start.policy))
+        if not self.state.processes:
+            self._expect(mounted)
         with open(f"{mounted.scratch}/layers", "w") as file:  # For `gc`, which cannot look until the guard is released.
             file.write("\n".join(layer.name for layer in stack))
         mounted.given = sum(map(len, given.values()))
@@ -170,6 +169,12 @@ class Overlay(Sandbox):
             return False
         mounted.keeper.reply()
         return True
+
+    def _expect(self, mounted: Mounted) -> None:
+        """Have the first command's shell start while we continue."""
+        if plan.may_start_early(self.start) and not self.services:
+            argv = shell.argv(self.bash(), stage.EXCHANGE, plan.root(self.start), None)
+            mounted.keeper.post("expect", argv=argv, env=self.command_environment(self.start.policy))
 
     def _verify(self) -> None:
         if (mounted := self._mounted) is None or self.busy or mounted.entered:
@@ -207,6 +212,8 @@ class Overlay(Sandbox):
             return self._go_without(record, Missing(f"CRIU could not restore them ({error.strerror})"))
         reasons |= {one["pid"]: failed[one["pid"]] for one in record["processes"] if one["pid"] in failed}
         mounted.keeper.post("thaw")
+        if not reasons:
+            self._expect(mounted)
         self.busy = len(reasons) < len(record["processes"])
         return reasons
 
