@@ -217,3 +217,15 @@ def test_ls_chooses_by_tags_and_status(cli):
     assert "sweep=b" in cli("ls", "--status", "open").out and cli.json("ls", "--status", "failed") == []
     assert "No run matches" in cli("ls", "--tag", "sweep=b", "--tag", "note=x=y").err
     assert "sweep=VALUE" in cli("ls", "--tag", "sweep", code=2).err
+
+
+def test_the_graph_marks_a_shelved_head_that_another_run_has(cli):
+    cli("open", "--name", "first")
+    cli("exec", "first", "--", "true")
+    cli("fork", "first", "--name", "twin")
+    cli("revert", "first@0")
+    assert "(twin: open, shelved by first)" in cli("log", "first", "--graph").out
+    cli("exec", "twin", "--", "true")
+    assert "(shelved by first)" in cli("log", "first", "--graph").out
+    cli("revert", "first", cli.json("show", "twin@1")["id"])
+    assert "shelved" not in cli("log", "first", "--graph").out

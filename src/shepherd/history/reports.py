@@ -58,12 +58,12 @@ def layout(store: Store, records: Sequence[RunRecord]) -> tuple[list[Segment], d
     for record in records:
         heads.setdefault(record.head, []).append(Head(record, False))
     for record in records:
-        for oid in store.shelved(record.id):
-            heads.setdefault(oid, []).append(Head(record, True))
+        left = store.shelved(record.id)
+        regained = set(store.ancestry(record.head) if left else ())
+        for oid in left:
+            if oid not in regained:
+                heads.setdefault(oid, []).append(Head(record, True))
     branches = _branches(store, heads)
-    tips = {ids[-1] for group in branches.values() for ids in group}
-    for oid, found in heads.items():  # A shelved head that a run has come back to needs no mark.
-        heads[oid] = [head for head in found if not head.shelved] or (found if oid in tips else [])
 
     segments = []
     todo: list[tuple[int, bool, int, list[str], str | None]] = [(0, False, 0, ids, None) for ids in branches.pop(None)]
@@ -75,7 +75,7 @@ def layout(store: Store, records: Sequence[RunRecord]) -> tuple[list[Segment], d
         if onward := ids[cut:] or (sides and sides.pop(0)):
             todo.append((lane, False, first + cut, onward, last))
         todo += [(lane + 1, True, first + cut, side, last) for side in reversed(sides)]
-    return segments, {oid: found for oid, found in heads.items() if found}
+    return segments, heads
 
 
 def _branches(store: Store, heads: Iterable[str]) -> dict[str | None, list[list[str]]]:
