@@ -1,11 +1,14 @@
+import asyncio
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 from support import environment
 
 import shepherd as sp
+from shepherd.runtime.engine import compensation
 
 PROGRAM = """
 import os, sys, shepherd as sp
@@ -83,6 +86,56 @@ def test_a_fork_and_a_replay_undo_only_their_own_calls(tickets, caplog):
     assert not undone
     fork.revert(0)
     assert undone == [(3, "ccc")] and "another run made the call: open_ticket at step 2" in caplog.text
+
+
+def test_undo_compensates_too_and_redo_says_that_it_cannot_take_that_back(tickets, caplog):
+    run, undone = tickets
+    run.undo(files_only=True).redo()
+    assert not undone and not caplog.messages
+    run.undo()
+    assert undone == [(3, "ccc"), (2, "bb"), (1, "a")]
+    run.redo().undo()
+    assert len(undone) == 3 and caplog.text.count("is back in the run") == 3
+
+
+def test_a_revert_that_ends_before_its_first_undo_forgets_none(tickets, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    run, undone = tickets
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(compensation, "_catch_up", interrupt)
+        run.revert(2)
+    assert (run.head.step, undone) == (2, [])
+    run.revert(1)
+    assert undone == [(3, "ccc"), (2, "bb")]
+
+
+def test_an_async_undo_runs_beside_an_event_loop_and_a_call_that_was_cut_off_is_named(ws, caplog):
+    undone, reached, may_end = [], threading.Event(), threading.Event()
+
+    async def close(number, title):
+        undone.append(title)
+
+    @sp.effect(undo=close)
+    def open_ticket(title: str) -> int:
+        if title == "slow":
+            reached.set()
+            may_end.wait(20)
+        return 1
+
+    @sp.task
+    def job() -> None:
+        open_ticket("a"), open_ticket("slow")
+
+    async def main():
+        run.revert(0)
+
+    run = ws.start(job)
+    assert reached.wait(20)
+    asyncio.run(main())
+    may_end.set()
+    assert undone == ["a"] and "cut off before its result: open_ticket." in caplog.text
 
 
 def test_the_command_line_finds_the_undo_and_a_kill_repeats_none(root):

@@ -90,6 +90,7 @@ class RunInfo(NamedTuple):
     dropped: tuple[str, ...] = ()
     undoable: Mapping[str, list[str]] = {}
     compensated: Mapping[str, str] = {}
+    left: Mapping[str, list[str]] = {}
     maker: tuple[str, ...] = ()
     depth: int = 0
     imported: Import | None = None

@@ -65,10 +65,9 @@ class Api(Reading):
         return {"run": fork.id, "name": fork.name, "warning": " ".join(filter(None, warnings))}
 
     def revert(self, run: str, ref: str) -> Json:
-        with self._steered(run) as found:
-            left, target = found.trace, self._ws.commit(ref)
-            found.revert(target)
-        return {"warning": _not_undone(left, target)}
+        with self._steered(run) as found, _warnings() as said:
+            found.revert(self._ws.commit(ref))
+        return said
 
     def resume(self, run: str) -> Json:
         with self._steered(run) as found:

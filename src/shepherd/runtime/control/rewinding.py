@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from shepherd.runtime.engine import undoing
+from shepherd.runtime.engine import compensation, undoing
 from shepherd.runtime.engine.driver import Driver, request
 from shepherd.store.runs import Restoration, RunInfo
 from shepherd.trace.commit import Commit
@@ -66,6 +66,7 @@ def revert(driver: Driver, to: Commit) -> None:
         with store.db.transaction():
             if recorder.trace.head != to:
                 store.shelve(driver.run, recorder.trace.head.id)
+            compensation.leave(driver.session, driver.run, recorder.trace.head)
             store.set_head(driver.run, to.id)
             for key in store.intents(driver.run):
                 store.remove_intent(driver.run, key)

@@ -48,7 +48,7 @@ class Branching(Steps, Lifecycle):
         """Go back, in place. The steps left behind stay reachable by id, so a revert can be reverted."""
         if to is None:
             raise ShepherdError("revert() needs a step.", "Give a step number, a commit or its id.")
-        with compensation.around_revert(self._dispatcher.session, self.id):
+        with compensation.after_reverting(self._dispatcher.session, self.id):
             self._dispatcher.call(self.id, rewinding.revert, self._target(to))
         return self
 

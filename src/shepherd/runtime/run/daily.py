@@ -11,6 +11,7 @@ from shepherd.history import blame, contact, prompts
 from shepherd.history.blame import Line
 from shepherd.history.prompts import Prompt
 from shepherd.runtime.control import rewinding
+from shepherd.runtime.engine import compensation
 from shepherd.runtime.run.stored import Stored
 from shepherd.store.worktree import applying, syncing
 from shepherd.trace.changes import Change
@@ -87,7 +88,8 @@ class Daily(Stored):
         if type(count) is not int or count < 1:
             raise ShepherdError(f"{count!r} is not a number of prompts.", "Give a whole number above 0.")
         trace = self._trace
-        done = self._dispatcher.call(self.id, rewinding.undo, count, bool(files_only))
+        with compensation.after_reverting(self._dispatcher.session, self.id):
+            done = self._dispatcher.call(self.id, rewinding.undo, count, bool(files_only))
         if self._history.start(self._record).policy.hosts and not files_only:
             contact.warn(trace, self.head)
         return done
@@ -99,7 +101,8 @@ class Daily(Stored):
 
     def _redo(self) -> dict[str, Any]:
         self._require_user("redo")
-        return self._dispatcher.call(self.id, rewinding.redo)
+        with compensation.after_reverting(self._dispatcher.session, self.id):
+            return self._dispatcher.call(self.id, rewinding.redo)
 
     def blame(self, path: str | os.PathLike[str]) -> list[Line]:
         """Each line of a file, with the step and the prompt that wrote it."""
