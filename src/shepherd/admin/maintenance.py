@@ -13,6 +13,7 @@ from shepherd.sandbox.cache.layers import Layers
 from shepherd.sandbox.checkpoint import processes
 from shepherd.sandbox.checkpoint.images import Images
 from shepherd.sandbox.copy import pool
+from shepherd.sandbox.rootfs import pulled
 from shepherd.store import check as checking
 from shepherd.store import location
 from shepherd.store.cache import Cache
@@ -80,6 +81,7 @@ def gc(store: Store, cache_size: int | None = None) -> Collected:
         else:
             trim.trim(store.cache, needs, cache_size)
         budget.drop_orphans()
+        before += pulled.shrink(cache_size, max_age=pulled.UNUSED)
         if shutil.disk_usage(directory).free >= _ROOM_TO_WORK:
             store.keep_reserve()
         runs = {row.id for row in store.runs()}

@@ -13,6 +13,7 @@ from shepherd.store.locks import Lock
 
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"  # Backup tools skip a directory whose CACHEDIR.TAG begins so.
 _OWNER = "store"
+PULLED = "images"  # Beside the caches, the folder of the images from registries.
 
 
 def shared() -> Path:

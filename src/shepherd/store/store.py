@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from shepherd.errors import Damaged, ShepherdError
-from shepherd.store.cache import Cache
+from shepherd.store.cache import PULLED, Cache
 from shepherd.store.database import RESTORE, Database, disk_error
 from shepherd.store.directory import Followed
 from shepherd.store.locks import Lock
@@ -44,8 +44,9 @@ class Store:
 
     @property
     def private_paths(self) -> list[str]:
-        """What no run may see, and no snapshot holds: the store, and the caches of all stores."""
-        return [str(self.directory), str(self.cache.directory.parent)]
+        """What no run may see, and no snapshot holds: the store, the caches of all stores, and pulled images."""
+        caches = self.cache.directory.parent
+        return [str(self.directory), str(caches), str(caches.with_name(PULLED))]
 
     def keep_reserve(self) -> None:
         """Hold some space for `gc` to give back, since on a full disk not even the index opens."""

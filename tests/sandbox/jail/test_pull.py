@@ -3,10 +3,13 @@
 import base64
 import hashlib
 import json
+import os
 import shutil
 import socket
 import subprocess
+import sys
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -15,11 +18,13 @@ from urllib.parse import parse_qs
 import httpx2
 import pytest
 from image_files import layer, oci, programs
-from support import need, until
+from support import environment, need, until
 
 import shepherd as sp
+from shepherd.admin import maintenance
 from shepherd.integrations import harbor, harbor_folder
-from shepherd.sandbox.rootfs import logins, pull, unpack
+from shepherd.sandbox.cache import budget
+from shepherd.sandbox.rootfs import logins, pull, pulled, unpack
 from shepherd.sandbox.rootfs.registry import Name
 
 OCI = "application/vnd.oci.image."
@@ -44,6 +49,7 @@ def config(monkeypatch, tmp_path):
     for name in ("REGISTRY_AUTH_FILE", "XDG_RUNTIME_DIR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     return tmp_path / "config.json"
 
 
@@ -89,6 +95,9 @@ def test_a_run_starts_in_a_private_image(registry, config, root):
     push("team/app", "v1", programs("bash", "cat"), layer({"etc/mark": b"pulled"}), Env=["WHO=image"])
     with pytest.raises(sp.ShepherdError, match=f"docker login {host}"):
         sp.workspace(root, image=f"docker://{host}/team/app:v1")
+    config.write_text(json.dumps({"auths": {host: {"username": "ada", "password": "wrong"}}}))
+    with pytest.raises(sp.ShepherdError, match="with your saved login"):
+        sp.workspace(root, image=f"docker://{host}/team/app:v1")
     config.write_text(json.dumps({"auths": {f"https://{host}": {"auth": LOGIN}}}))
     with pytest.raises(sp.ShepherdError, match="There is no image"):
         sp.workspace(root, image=f"docker://{host}/team/app")
@@ -117,15 +126,87 @@ def test_a_tag_moves_between_processes_and_a_digest_needs_no_network(registry, c
     assert unpack.locate(f"docker://{host}/app@{digest}") == first and digest[7:] in files_of(first)
     push("app", "latest", BASE, layer({"new": b""}))
     assert unpack.locate(f"docker://{host}/app") == first
-    pull._known.cache_clear()
+    pull._known.clear()
     assert (second := unpack.locate(f"docker://{host}/app")) != first
     server.kill()
     server.wait()
-    pull._known.cache_clear()
+    pull._known.clear()
     assert unpack.locate(f"docker://{host}/app@{digest}") == first and "last pulled" not in caplog.text
     assert unpack.locate(f"docker://{host}/app") == second and "last pulled" in caplog.text
     with pytest.raises(sp.ShepherdError, match="The connection to"):
         unpack.locate(f"docker://{host}/other")
+
+
+@pytest.fixture
+def pushed(registry, config):
+    """Pushes an image, and gives its name."""
+    host, push, _ = registry
+    (podman := config.with_name("containers")).mkdir()
+    (podman / "auth.json").write_text(json.dumps({"auths": {host: {"username": "ada", "password": "pass:word"}}}))
+    return lambda name, *layers: push(name, "latest", *layers) and f"docker://{host}/{name}"
+
+
+@pytest.mark.namespaces
+def test_workspaces_that_start_together_share_one_pull(pushed, tmp_path):
+    name, started = pushed("app", programs("bash")), []
+    for place in (tmp_path / "a", tmp_path / "b"):
+        place.mkdir()
+        words = [sys.executable, "-m", "shepherd", "open", "--image", name]
+        started.append(subprocess.Popen(words, cwd=place, env=environment(), text=True, stderr=subprocess.PIPE))
+    assert "".join(one.communicate()[1] for one in started).count("Pulling") == 1
+    assert [one.returncode for one in started] == [0, 0]
+
+
+@pytest.mark.namespaces
+def test_a_damaged_part_is_pulled_again_and_a_bad_image_goes_by_its_name(pushed, root):
+    layout = unpack.locate(name := pushed("app", programs("bash")))
+    for blob in layout.glob("blobs/sha256/*"):
+        blob.write_bytes(b"damaged")
+    with sp.workspace(root, image=name) as ws:
+        assert ws.open().sh("echo whole").stdout == "whole\n"
+    with sp.workspace(root, image=(name := pushed("bare", layer({"bin/sh": b""})))) as ws:
+        with pytest.raises(sp.ShepherdError, match=f"Cannot use the image {name}: it has no bash"):
+            ws.open()
+
+
+def test_the_budget_and_gc_drop_the_images_used_longest_ago(pushed, ws, monkeypatch):
+    def age(layout, seconds):
+        os.utime(layout, (time.time() - seconds,) * 2)
+
+    names = [pushed(name, BASE, layer({name: os.urandom(1 << 20)})) for name in ("old", "mid", "new")]
+    old, mid, new = layouts = list(map(unpack.locate, names))
+    (partial := pulled.directory() / "partial-killed").mkdir()
+    (archive := pulled.directory() / "from-an-engine.tar").touch()
+    age(old, 7200), age(mid, 3600)
+    ws.open().close()
+    store = ws._history.store
+    monkeypatch.setenv("SHEPHERD_CACHE_MB", "2")
+    with pulled.held():
+        budget.enforce(store.cache)
+    assert old.exists()
+    budget.enforce(store.cache)
+    assert [one.exists() for one in (*layouts, partial)] == [False, True, True, False]
+    pushed("old", BASE)
+    assert unpack.locate(names[0]) == old and len(files_of(old)) == 4  # The tag keeps its meaning in this process.
+    age(mid, pulled.UNUSED + 1)
+    assert 1 << 20 < maintenance.gc(store).freed < 2 << 20 and [one.exists() for one in layouts] == [True, False, True]
+    maintenance.gc(store, 0)
+    assert [path for path in pulled.directory().rglob("*") if not path.is_dir()] == [archive] and not new.exists()
+
+
+def test_no_snapshot_holds_them(pushed, root, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(root / "cache"))
+    layout = unpack.locate(pushed("app", BASE))
+    with sp.workspace(root) as ws, pytest.raises(FileNotFoundError):
+        ws.open().read(layout.relative_to(root) / "index.json")
+
+
+@pytest.mark.parametrize(("name", "value"), [("SSL_CERT_FILE", "/absent"), ("https_proxy", "odd://ada:secret@127.0.0.1:1")])
+def test_a_bad_setting_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with serving(lambda _: (404, {}, b"")) as host, pytest.raises(sp.ShepherdError, match=name) as raised:
+        unpack.locate(f"docker://{host}/app")
+    assert "secret" not in str(raised.value)
 
 
 @contextmanager

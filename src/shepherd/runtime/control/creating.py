@@ -24,7 +24,7 @@ from shepherd.trace.outcomes import Returned
 
 def load_image(session: Session, batch: Batch, source: str) -> dict[str, Any]:
     """`Start.image`, for a path or a name in a registry."""
-    return unpack.load(session.history.store, batch, unpack.locate(source), session.progress) | {"source": source}
+    return unpack.load_source(session.history.store, batch, source, session.progress) | {"source": source}
 
 
 def has_own_files(session: Session, source: str) -> bool:

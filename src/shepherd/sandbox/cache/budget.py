@@ -8,6 +8,7 @@ from pathlib import Path
 
 from shepherd.sandbox import janitor, limits
 from shepherd.sandbox.cache import trim
+from shepherd.sandbox.rootfs import pulled
 from shepherd.store import cache as caches
 from shepherd.store.cache import Cache
 
@@ -32,7 +33,7 @@ def soon(cache: Cache) -> None:
 
 
 def enforce(own: Cache) -> None:
-    """Drop first the caches whose store is gone, then those of the projects used longest ago, and `own` last."""
+    """Drop first the caches whose store is gone, then those of the projects used longest ago, pulled images, and `own`."""
     if trim.leftovers(own):
         trim.trim(own, trim.EVERYTHING, None)
     sizes = {own: _measure(own)}
@@ -43,11 +44,14 @@ def enforce(own: Cache) -> None:
             trim.drop(other)
         else:
             sizes[other] = sum(size for size, _ in _known(other).values())
-    if sum(sizes.values()) <= limit():
+    images = pulled.idle_size()
+    if (total := sum(sizes.values()) + images) <= limit():
         return
-    excess = sum(sizes.values()) - limit() * 9 // 10  # A little more goes, so that this is seldom done.
-    for cache in filter(sizes.get, [*others, own]):
-        if excess > 0:
+    excess = total - limit() * 9 // 10  # A little more goes, so that this is seldom done.
+    for cache in [*others, own]:
+        if cache is own and excess > 0:
+            excess -= pulled.shrink(max(0, images - excess), spare_in_use=True)
+        if excess > 0 and sizes.get(cache):
             used = _used(cache)
             trim.trim(cache, trim.EVERYTHING, max(0, sizes[cache] - excess))
             excess -= sizes[cache] - _measure(cache, anew=True)

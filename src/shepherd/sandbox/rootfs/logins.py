@@ -22,6 +22,8 @@ class Login(NamedTuple):
 
 class _Entry(BaseModel):
     auth: str = ""
+    username: str = ""
+    password: str = ""
     identitytoken: str = ""
 
 
@@ -53,6 +55,7 @@ def _files() -> list[Path]:
     named = [os.environ.get("REGISTRY_AUTH_FILE"), os.environ.get("DOCKER_CONFIG"), os.environ.get("XDG_RUNTIME_DIR")]
     chosen, docker, runtime = (Path(name) if name else None for name in named)
     files = [chosen, (docker or Path.home() / ".docker") / "config.json", runtime and runtime / "containers/auth.json"]
+    files.append(Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "containers/auth.json"))
     return [path for path in files if path]
 
 
@@ -69,6 +72,8 @@ def _in(config: _Config, host: str) -> Login | None:
         if entry.auth:
             user, secret = base64.b64decode(entry.auth).decode().split(":", 1)
             return Login(user, secret)
+        if entry.username:
+            return Login(entry.username, entry.password)
     return None
 
 

@@ -1,28 +1,26 @@
-"""Pulling an image into a cache that all of the user's workspaces share.
+"""Pulling an image from its registry, into the cache that `pulled.py` describes."""
 
-Each blob is kept once, under its digest. An image is an OCI layout whose blobs are hard links to those.
-"""
-
+import filecmp
 import hashlib
 import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterable
-from contextlib import closing
-from functools import cache
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
 from shepherd.errors import ShepherdError
-from shepherd.sandbox.rootfs import unpack
+from shepherd.sandbox.rootfs import pulled, unpack
 from shepherd.sandbox.rootfs.registry import DIGEST, Name, Registry, Unavailable
-from shepherd.store.cache import shared
 from shepherd.store.locks import Lock
 
 _log = logging.getLogger("shepherd")
+# A tag is looked up once in a process, so that the runs of one experiment have the same image.
+_known: dict[Path, str] = {}
 
 
 class _Descriptor(BaseModel):
@@ -39,40 +37,53 @@ class _Manifest(BaseModel):
     layers: list[_Descriptor] = []
 
 
-def pull(text: str) -> Path:
-    """The OCI layout of the image with this name."""
-    return _pulled(Name.parse(text), shared().parent / "images")
+@contextmanager
+def pull(text: str) -> Iterator[Path]:
+    """The OCI layout of the image with this name. It stays for the length of the block."""
+    name = Name.parse(text)
+    with ExitStack() as stack:
+        try:
+            layout = _layout(name, stack.enter_context(pulled.held()))
+            os.utime(layout)
+        except OSError as error:
+            cause = f"Cannot keep the image {name} in {pulled.directory()}: {error.strerror}."
+            raise ShepherdError(cause, "Make room there, or set XDG_CACHE_HOME to another place.") from None
+        yield layout
 
 
-@cache
-def _known(name: Name, top: Path) -> list[Path]:
-    """A tag is looked up once in a process, so that the runs of one experiment have the same image."""
-    return []
-
-
-def _pulled(name: Name, top: Path) -> Path:
+def _layout(name: Name, top: Path) -> Path:
     note = top / "names" / hashlib.sha256(str(name).encode()).hexdigest()
-    try:
-        for part in ("names", "blobs"):
-            (top / part).mkdir(parents=True, exist_ok=True)
-        with Lock(note.with_suffix(".lock")):
-            have = note.resolve() if (note / "index.json").is_file() else None
-            if have and (name.is_pinned or have in _known(name, top)):
-                return have
-            try:
-                with closing(Registry(name)) as registry:
-                    layout = _Puller(registry, name, top).layout()
-            except Unavailable as error:
-                if not have:
-                    raise
-                _log.warning("%s Using %s as it was last pulled.", error.cause, name)
-                layout = have
-            note.unlink(missing_ok=True)
-            note.symlink_to(f"../{layout.name}")
-    except OSError as error:
-        raise ShepherdError(f"Cannot keep the image {name} in {top}: {error.strerror}.", "Make room there.") from None
-    _known(name, top).append(layout.resolve())
-    return layout.resolve()
+    with Lock(note.with_suffix(".lock")):
+        wanted = name._replace(version=_known.get(note, name.version))
+        have = top / _known[note].replace(":", "-") if note in _known else note.resolve()
+        if (is_whole := (have / "index.json").is_file()) and wanted.is_pinned:
+            return have
+        try:
+            with closing(Registry(wanted)) as registry:
+                have = _Puller(registry, wanted, top).layout()
+        except Unavailable as error:
+            if not is_whole:
+                raise
+            _log.warning("%s Using %s as it was last pulled.", error.cause, name)
+        note.unlink(missing_ok=True)
+        note.symlink_to(f"../{have.name}")
+        _known[note] = have.name.replace("-", ":")
+        return have
+
+
+def drop_if_damaged(layout: Path) -> bool:
+    """So that the next pull fetches what is wrong again."""
+
+    def is_damaged(blob: Path) -> bool:
+        with open(blob, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() != blob.name
+
+    damaged = list(filter(is_damaged, layout.glob("blobs/sha256/*")))
+    for blob in damaged:
+        (layout.parent / "blobs" / blob.name).unlink(missing_ok=True)
+    if damaged:
+        pulled.drop(layout)
+    return bool(damaged)
 
 
 class _Puller:
@@ -85,7 +96,7 @@ class _Puller:
             own, manifest = self._manifest(self._for_this_machine(manifest.manifests))
         if manifest.config is None:
             raise self._bad("its manifest has no configuration")
-        parts = [manifest.config, *manifest.layers]
+        parts = {part.digest: part for part in (manifest.config, *manifest.layers)}.values()
         if missing := [part for part in parts if not self._blob(part.digest).exists()]:
             _log.warning("Pulling %s: %.0f MB.", self._name, sum(part.size for part in missing) / 1e6)
         for part in missing:
@@ -120,7 +131,7 @@ class _Puller:
 
     def _keep(self, pieces: Iterable[bytes], expected: str | None, most: int) -> _Descriptor:
         digest = hashlib.sha256()
-        with tempfile.TemporaryDirectory(dir=self._top, prefix="partial-") as scratch:
+        with tempfile.TemporaryDirectory(dir=self._top, prefix=pulled.PARTIAL) as scratch:
             with open(partial := Path(scratch, "blob"), "wb") as file:
                 for piece in pieces:
                     if file.tell() + len(piece) > most:
@@ -132,7 +143,7 @@ class _Puller:
                 got = _Descriptor(digest=f"sha256:{digest.hexdigest()}", size=file.tell())
             if expected not in (None, got.digest):
                 raise self._bad(f"what came for {expected} has another digest")
-            if not self._blob(got.digest).exists():
+            if not (self._blob(got.digest).exists() and filecmp.cmp(partial, self._blob(got.digest), shallow=False)):
                 partial.replace(self._blob(got.digest))
         return got
 

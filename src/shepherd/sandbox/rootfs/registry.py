@@ -55,11 +55,17 @@ class Name(NamedTuple):
 
 class Registry:
     def __init__(self, name: Name) -> None:
-        self._name, self._authorization = name, ""
+        self._name, self._authorization, self._login = name, "", ""
         host = f"registry-1.{name.host}" if name.host == logins.HUB else name.host
         self._url = f"https://{host}/v2/{name.path}"
         timeout = httpx2.Timeout(60, connect=15)
-        self._http = httpx2.Client(timeout=timeout, follow_redirects=True, mounts=addresses.direct(self._url))
+        try:
+            self._http = httpx2.Client(timeout=timeout, follow_redirects=True, mounts=addresses.direct(self._url))
+        except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:  # Its text may quote a proxy's password.
+            what = (
+                "SSL_CERT_FILE or SSL_CERT_DIR" if isinstance(error, OSError) else "a proxy variable, such as https_proxy,"
+            )
+            raise ShepherdError(f"Cannot pull {name}, as {what} is not usable.", "Correct it, or unset it.") from None
 
     def close(self) -> None:
         self._http.close()
@@ -98,7 +104,7 @@ class Registry:
         name, status = self._name, response.status_code
         if status in (401, 403):
             hint = f"Check the name. If the image is private, run `docker login {name.host}`."
-            raise ShepherdError(f"{name.host} refused access to {name.path} (HTTP {status}).", hint)
+            raise ShepherdError(f"{name.host} refused access to {name.path}{self._login} (HTTP {status}).", hint)
         if status == 404:
             raise ShepherdError(f"There is no image {name}, or a part of it is missing.", "Check the name and the tag.")
         if status != 200:
@@ -109,6 +115,7 @@ class Registry:
     def _log_in(self, challenge: str) -> str:
         """The Authorization header that answers a challenge."""
         login, (scheme, _, rest) = logins.find(self._name.host), challenge.partition(" ")
+        self._login = " with your saved login" if login else " with no login"
         if scheme.lower() == "basic":
             return f"Basic {base64.b64encode(':'.join(login).encode()).decode()}" if login else ""
         with suppress(ValueError, LookupError, AttributeError, TypeError):

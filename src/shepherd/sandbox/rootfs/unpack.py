@@ -34,8 +34,25 @@ def locate(source: str) -> Path:
     if source.startswith("docker://"):
         from shepherd.sandbox.rootfs.pull import pull
 
-        return pull(source.removeprefix("docker://"))
+        with pull(source.removeprefix("docker://")) as layout:
+            return layout
     return Path(source)
+
+
+def load_source(store: Store, batch: Batch, source: str, progress: Progress | None, *, again: bool = True) -> dict[str, Any]:
+    """`load`, for a path or a name in a registry. What was damaged since it was pulled is pulled `again`."""
+    if not source.startswith("docker://"):
+        return load(store, batch, Path(source), progress)
+    from shepherd.sandbox.rootfs.pull import drop_if_damaged, pull
+
+    with pull(source.removeprefix("docker://")) as layout:
+        try:
+            return load(store, batch, layout, progress)
+        except ShepherdError as error:
+            if not (drop_if_damaged(layout) and again):
+                hint = "Choose another image or tag." if error.hint == _HINT else error.hint
+                raise ShepherdError(error.cause.replace(str(layout), source), hint) from None
+    return load_source(store, batch, source, progress, again=False)
 
 
 def load(store: Store, batch: Batch, path: Path, progress: Progress | None = None) -> dict[str, Any]:
