@@ -123,6 +123,16 @@ def test_the_record_is_what_commands_see(root, image):
             assert sorted(f"{path.decode()} {entry.kind}" for path, _, entry in held) == sorted(seen.splitlines()), act
 
 
+def test_bisect_and_forks_of_a_fixed_repository(root, image):
+    with sp.workspace(root, image=image) as ws:
+        run = ws.open(ws.system())
+        for command in ("echo 1 >x", FIX, "echo 2 >x"):
+            run.sh(command)
+        assert run.bisect("test -e pkg/b.py").step == 2
+        assert [kinds(fork.changes()) for fork in run.forks(2, at=1)] == [{"x": "added"}] * 2
+        assert kinds(run.revert(1).sh("rm x").changes) == {"x": "deleted"} and run.diff() == ""
+
+
 def test_from_the_command_line(root, image):
     def shepherd(*words):
         words = [sys.executable, "-m", "shepherd", *map(str, words)]

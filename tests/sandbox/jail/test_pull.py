@@ -310,7 +310,7 @@ def test_names_mean_what_they_do_to_docker():
     )
     assert Name.parse(f"Host:5000/a/b:1@{digest}") == ("host:5000", "a/b", digest)
     assert Name.parse("localhost/a") == ("localhost", "a", "latest")
-    for bad in ("", "Python", "a b", "a/../b", "a:b?c", "a@sha256:00", "a" * 600):
+    for bad in ("", "Python", "a b", "a/../b", "a:b?c", "a@sha256:00", "a" * 600, "localhost:99999/a"):
         with pytest.raises(sp.ShepherdError, match="not the name of an image"):
             Name.parse(bad)
 

@@ -18,7 +18,7 @@ from shepherd.runtime import internal
 from shepherd.runtime.program import agents
 from shepherd.runtime.run import Run
 from shepherd.runtime.workspace import Workspace
-from shepherd.trace.commit import Commit
+from shepherd.trace.commit import Commit, workdir
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -198,6 +198,7 @@ def _report(run: Run, args: Namespace, code: int | None) -> int:
     output.note(f"{name} is {run.status} at step {run.head.step}, with {changed} changed.", "bold")
     last = (["resume", name], "resume the agent") if code is None else (["apply", name], "take its changes")
     last = (["wrap", "--live", "--continue"], "continue") if code is not None and internal.record(run).info.live else last
+    last = (["diff", name], "read its changes") if code is not None and workdir(run.head) else last
     render.suggest((["log", name], "see its steps, to fork or revert to any"), last)
     output.result(args, running.run_json(run) | {"exit_code": code})
     return 1 if code is None else code

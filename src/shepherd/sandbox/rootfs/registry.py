@@ -38,7 +38,9 @@ class Name(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Name":
         """As Docker reads a name: the first part is a host if it has a dot or a port, or is localhost."""
-        if len(text) > 512 or not (found := _NAME.fullmatch(text)):
+        found = _NAME.fullmatch(text) if len(text) <= 512 else None
+        port = re.search(r":(\d+)$", found["host"] or "") if found else None
+        if not found or (port and not 0 < int(port[1]) < 1 << 16):
             hint = "Write docker://[HOST/]NAME[:TAG] or docker://[HOST/]NAME@sha256:DIGEST, with NAME in lower case."
             raise ShepherdError(f"{text!r:.120} is not the name of an image.", hint)
         host, path = (found["host"] or logins.HUB).lower().replace(f"index.{logins.HUB}", logins.HUB), found["path"]
