@@ -29,7 +29,9 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.plot
 	scripts/get-criu $(SHEPHERD_TOOLS)/criu
 	test -d $(SHEPHERD_TOOLS)/toolz || $(PY) -m pip install -q --target $(SHEPHERD_TOOLS)/toolz toolz==1.0.0
-	SHEPHERD_BENCH_PROJECT=$(SHEPHERD_TOOLS)/toolz scripts/with-docker $(abspath $(PY)) bench/speed.py $(ONLY)
+	scripts/get-vite-project $(SHEPHERD_TOOLS)/vite
+	$(PY) -m pip install -q --disable-pip-version-check sandlock==0.9.0
+	scripts/with-docker $(abspath $(PY)) bench/speed.py $(ONLY)
 
 bench-cache: $(VENV)/.test
 	scripts/get-model $(SHEPHERD_TOOLS)

@@ -15,7 +15,7 @@ _SERVER = "python3 -m http.server 8000 --bind 127.0.0.1"
 _ASK = "until echo -e 'GET /none HTTP/1.0\\r\\n\\r' | nc 127.0.0.1 8000 2>/dev/null | grep -q HTTP; do usleep 2000; done"
 
 
-def measure(scratch: Path, files: int, rounds: int) -> dict[str, Figure]:
+def measure(scratch: Path, files: int, rounds: int = 64) -> dict[str, Figure]:
     """The tree is in the image, so that a commit holds only the steps' changes: Docker's best case."""
     root = scratch / "image"
     make_tree(root / "work", files)
@@ -30,7 +30,7 @@ def measure(scratch: Path, files: int, rounds: int) -> dict[str, Figure]:
     run = ("docker", "run", "-d", "--network", "none")
     parent, rng = command(*run, "tree", "sleep", "3600"), random.Random(0)
     samples: dict[str, list[float]] = {"docker commit": [], "docker fork": [], "docker server": []}
-    for _ in range(rounds):
+    for number in range(rounds):
         command("docker", "exec", parent, "sh", "-c", edit(rng, files))
         began = time.perf_counter()
         image = command("docker", "commit", parent)
@@ -39,8 +39,11 @@ def measure(scratch: Path, files: int, rounds: int) -> dict[str, Figure]:
         command("docker", "exec", child, "sh", "-c", "true")
         samples["docker fork"].append((time.perf_counter() - began) * 1000)
         command("docker", "rm", "-f", child)
-        samples["docker server"].append(commit + _server(image))
+        if number % 4 == 0:
+            samples["docker server"].append(commit + _server(image))
     command("docker", "rm", "-f", parent)
+    samples["64 docker forks"] = [total := sum(samples["docker fork"]) * 64 / rounds]
+    samples["64 docker forks of one commit"] = [total - sum(samples["docker commit"]) * 63 / rounds]
     return {name: figure(values) for name, values in samples.items()}
 
 

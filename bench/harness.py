@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 import statistics
 import subprocess
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     import shepherd as sp
 
 Figure = dict[str, float]
+TOOLS = Path(os.environ.get("SHEPHERD_TOOLS", Path(__file__).parents[1] / ".cache/tools"))
 
 
 def took(work: Callable[[], object]) -> float:

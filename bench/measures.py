@@ -12,9 +12,11 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import sandlock_baseline
 import server
+import session
 import storage
-from harness import Figure, command, edit, figure, fork_once, git, grow, make_tree, sh, took
+from harness import TOOLS, Figure, command, edit, figure, fork_once, git, grow, make_tree, sh, took
 
 import shepherd as sp
 from shepherd.store import location
@@ -36,6 +38,11 @@ def forks_of(run: sp.Run, count: int = 100) -> Figure:
     return figure(fork_once(run, rng.randint(0, run.head.step)) for _ in range(count))
 
 
+def first_command(run: sp.Run) -> sp.Run:
+    sh(run, "true")
+    return run
+
+
 @measure
 def forks(scratch: Path) -> Figures:
     root, rng = make_tree(scratch / "tree", FILES), random.Random(2)
@@ -45,12 +52,24 @@ def forks(scratch: Path) -> Figures:
         children, row = [], []
         for _ in range(100):
             began = time.perf_counter()
-            children.append(run.fork(at=rng.randint(0, 1000)))
-            sh(children[-1], "true")
+            children.append(first_command(run.fork(at=rng.randint(0, 1000))))
             row.append((time.perf_counter() - began) * 1000)
         found["100 forks"] = figure(row) | {"median": round(sum(row) / len(row), 3)}  # The mean, so that none is hidden.
-        for child in children:
-            child.discard()
+        while children:
+            children.pop().discard()
+
+        def batch() -> float:
+            time.sleep(0.3)
+            elapsed = took(lambda: children.extend(map(first_command, run.forks(64, at=rng.randint(0, 1000)))))
+            while children:
+                children.pop().discard()
+            return elapsed
+
+        found["64 forks"] = figure(batch() for _ in range(7))
+        other = ws.open()
+        for _ in range(200):
+            sh(other, f"{edit(rng, FILES)}; echo $RANDOM >/tmp/latest")
+        found["fork with no spare"] = forks_of(other)
 
         def revert() -> float:
             time.sleep(0.03)
@@ -170,6 +189,7 @@ def others(scratch: Path) -> Figures:
     )
     found["kernel"] = figure(json.loads(command(sys.executable, "-S", Path(__file__).with_name("kernel.py"), root, scratch)))
     os.sync()
+    found["sandlock"] = sandlock_baseline.measure(root, scratch)
     with sp.workspace(root, backend="copy") as ws:
         grow(run := ws.open(), 50, FILES)
         fork_once(run, 0)
@@ -179,7 +199,7 @@ def others(scratch: Path) -> Figures:
 @measure
 def test_suite(scratch: Path) -> Figures:
     """The tests of toolz, which its wheel carries."""
-    command("cp", "-r", os.environ["SHEPHERD_BENCH_PROJECT"], root := scratch / "project")
+    command("cp", "-r", TOOLS / "toolz", root := scratch / "project")
     make_tree(root / "more", 1000)
     line = f"{sys.executable} -m pytest -q -p no:cacheprovider toolz/tests -k 'not version'"
     host = partial(command, "env", "-i", f"HOME={scratch}", "bash", "-c", line, cwd=root)
@@ -205,7 +225,7 @@ def command_line(scratch: Path) -> Figures:
     return {name: figure(samples) for name, samples in zip(lines, zip(*rounds, strict=True), strict=True)}
 
 
-for function in (storage.snapshots, storage.large_files, storage.million, storage.memory):
+for function in (session.vite, session.installed, storage.snapshots, storage.large_files, storage.million, storage.memory):
     measure(function)
 
 

@@ -33,10 +33,15 @@ class Row(NamedTuple):
     faster: bool = False
 
 
+_BESIDE = "that step after an installation", "step beside an idle server"
 ROWS = [
-    Row("Fork, against Docker's commit, run and exec", "fork", "docker fork", 40, True),
-    Row("Revert, against the same", "revert", "docker fork", 40, True),
+    Row("Fork, against Docker's commit, run and exec", "fork", "docker fork", 60, True),
+    Row("Revert, against the same", "revert", "docker fork", 60, True),
+    Row("Fork where each step also wrote in `/tmp`, against the same", "fork with no spare", "docker fork", None, True),
     Row("100 forks in a row (the mean), against the same", "100 forks", "docker fork", 25, True),
+    Row("64 forks of one step, against 64 of Docker's", "64 forks", "64 docker forks", 80, True),
+    Row("The same, if Docker commits only once", "64 forks", "64 docker forks of one commit", None, True),
+    Row("Fork, against a new sandbox of `sandlock`", "fork", "sandlock", None, True),
     Row("Fork of a 100 MB task process, 10 steps", "fork of a 100 MB process, 10 steps", "docker fork", 20, True),
     Row("Fork of a 100 MB task process, 1,000 steps", "fork of a 100 MB process, 1,000 steps", "docker fork", 20, True),
     Row("Fork, against `docker commit` alone", "fork", "docker commit", 5, True),
@@ -53,6 +58,8 @@ ROWS = [
     Row("Fork on the copy backend, against `cp -a`", "copy backend fork", "cp -a", 5, True),
     Row("A step that writes one file, against `bash -c`", "step", "bash -c", 4),
     Row("That step at 100,000 files and step 10,000", "late step", "step", 1.5),
+    Row("A step beside an idle server, after 42,000 files were installed, against before", *_BESIDE, 2),
+    Row("A session on a Vite project, against the same bare", "session", "bare session", 1.15),
     Row("toolz's tests at step 500, against the host", "tests in a run", "tests on the host", 1.1),
     Row("First snapshot of 100,000 files, against `cp -a`", "first snapshot", "cp -a, 100,000", 2),
     Row("The same until a first command returns", "first snapshot and command", "cp -a, 100,000", 1.2),
@@ -97,6 +104,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         "Shepherd: files, shell, conversation": "fork",
         "Shepherd: and a 100 MB task process": "fork of a 100 MB process, 1,000 steps",
         "Shepherd: and a live server's memory": "server fork",
+        "sandlock: no past step": "sandlock",
         "cp -a: files": "cp -a",
         "git worktree add: tracked files": "git worktree add",
         "Docker commit, run, exec: files": "docker fork",
@@ -137,7 +145,7 @@ def main(names: list[str]) -> None:
     with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
         os.chmod(top := Path(directory), 0o755)
         (top / "home").mkdir()
-        results["docker"] = docker_baseline.measure(top, FILES, rounds=15)
+        results["docker"] = docker_baseline.measure(top, FILES, rounds=16 if names else 64)
         for name in names or MEASURES:
             print(f"measuring {name}", file=sys.stderr)
             results["root"] |= measure(name, 0, top)
