@@ -1,6 +1,6 @@
 """What one machine holds: the memory of live branches, and what many short rollouts cost and leave behind.
 
-    python bench/scale.py [--branches 200] [--rollouts 1000]
+    python bench/scale.py [--branches 1000] [--rollouts 1000]
 
 The agent is scripted: three commands and a last reply. The verifier runs one command. CRIU is off unless
 SHEPHERD_CRIU names it: its dumps come and go, and lie on disk.
@@ -10,6 +10,7 @@ import argparse
 import io
 import json
 import os
+import resource
 import sys
 import tempfile
 import time
@@ -23,6 +24,7 @@ import shepherd as sp
 from shepherd.integrations import shipping
 from shepherd.meta import rollouts
 from shepherd.sandbox import janitor
+from shepherd.sandbox.overlay.spares import Arranged
 
 HELD = ("processes", "descriptors", "mounts", "threads")
 
@@ -47,15 +49,33 @@ def live_branches(ws, count):
     """Each branch has its own sandbox up, a file of its own and a process that is running."""
     base = ws.open()
     base.sh("true")
-    before, branches = settled(), [base.fork() for _ in range(count)]
+    before, in_driver, branches = settled(), len(os.listdir("/proc/self/fd")), base.forks(count)
     for number, branch in enumerate(branches):
         branch.sh(f"echo {number} >mine; sleep 3600 &")
-    after = settled()
+    after, in_driver = settled(), len(os.listdir("/proc/self/fd")) - in_driver
     assert after["processes"] - before["processes"] >= 2 * count, "some branches are not live"
     assert [branch.sh("cat mine").stdout for branch in branches] == [f"{number}\n" for number in range(count)]
     for branch in (base, *branches):
         branch.discard()
-    return {"count": count} | {f"{key}_each": round((after[key] - before[key]) / count, 2) for key in ("pss_mb", *HELD[:3])}
+    each = {f"{key}_each": round((after[key] - before[key]) / count, 2) for key in ("pss_mb", *HELD[:3])}
+    return {"count": count, "driver_descriptors_each": round(in_driver / count, 2)} | each
+
+
+def spare_keepers(ws, count=50):
+    """What one costs, of the two that a workspace keeps ready for forks."""
+    (run := ws.open()).sh("true")
+    like = ws._dispatcher.local(run.id).recorder.sandbox._mounted.arranged
+    before, used = settled(), cpu()
+    spares = [Arranged(like.source, ws._session.backend.layers, like.plan) for _ in range(count)]
+    time.sleep(2)
+    used, after = cpu() - used, settled()
+    for spare in spares:
+        spare.clear_away()
+    run.discard()
+    return {
+        "cpu_ms_each": round(used / count * 1000, 1),
+        "pss_mb_each": round((after["pss_mb"] - before["pss_mb"]) / count, 2),
+    }
 
 
 def many_rollouts(ws, count):
@@ -107,11 +127,12 @@ def shipped(ws, directory, count=30):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--branches", type=int, default=200)
+    parser.add_argument("--branches", type=int, default=1000)
     parser.add_argument("--rollouts", type=int, default=1000)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/scale.json")
     args = parser.parse_args()
     os.environ.setdefault("SHEPHERD_CRIU", "off")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))  # As in most shells.
     result = {}
 
     def keep(name, figures):
@@ -123,6 +144,7 @@ def main():
         with sp.workspace(root, backend="overlay") as ws:
             # Branches come first, or they would reuse memory that the rollouts had freed, and seem smaller.
             keep("live_branches", live_branches(ws, args.branches))
+            keep("spare_keepers", spare_keepers(ws))
             keep("rollouts", many_rollouts(ws, args.rollouts))
             keep("shipping", shipped(ws, Path(scratch, "node")))
     args.out.write_text(json.dumps(result, indent=1) + "\n")
