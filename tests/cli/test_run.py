@@ -5,6 +5,7 @@ import re
 import signal
 
 import pytest
+from image_files import as_archive, docker, layer, programs
 from support import python, until
 
 from shepherd import Reply, Usage
@@ -152,3 +153,12 @@ def test_what_an_agent_wrote_never_reaches_a_terminal_as_an_escape(cli, serve, t
         ours = re.sub(r"\x1b\[[\d;]*m|\r\x1b\[K|\r\n", "", one.screen)
         assert ours.isprintable() and r"\x1b[2J" in ours, one.process.args
     assert "\x1b[32m+" in screens[6].screen  # A diff is in colour.
+
+
+@pytest.mark.namespaces
+def test_a_prompt_works_on_an_images_own_files(cli, serve, tmp_path):
+    files = docker([programs("bash"), layer({"testbed/a.py": b"bug\n"})], WorkingDir="/testbed")
+    serve([call("bash", command="echo fix >a.py"), "Done."])
+    told = cli("run", "Work", "--image", as_archive(tmp_path / "image.tar", files), "--in-image").err
+    assert "shepherd diff work" in told and "apply" not in told
+    assert "-bug\n+fix\n" in cli("diff", "work").out

@@ -218,7 +218,7 @@ def serving(answer):
             self.body = self.rfile.read(int(self.headers.get("content-length", 0))).decode()
             status, headers, data = answer(self)
             self.send_response(status)
-            for pair in (headers | {"content-length": len(data)}).items():
+            for pair in ({"content-length": len(data)} | headers).items():
                 self.send_header(*pair)
             self.end_headers()
             self.wfile.write(data)
@@ -281,6 +281,7 @@ def test_tokens_helpers_and_redirects(config, tmp_path, monkeypatch, user):
         ("manifests", (429, {}, b""), "higher limit"),
         ("manifests", (401, {"www-authenticate": "Negotiate"}, b""), "not known"),
         ("manifests", (401, {"www-authenticate": 'Bearer realm="ftp:token"'}, b""), "without TLS"),
+        ("blobs", (200, {"content-length": 99}, b"cut short"), "The connection to"),
         ("blobs", (200, {}, b"other"), "another digest"),
         ("blobs", (200, {}, b"long" * 9999), "larger than"),
     ],
