@@ -3,6 +3,7 @@
 import io
 import random
 from hashlib import sha256
+from pathlib import Path
 
 import pytest
 from disk import cache_of, ok
@@ -54,6 +55,23 @@ def put(store, path, like=None):
         with batch.publish():
             store.set_root("file", "blobs", oid)
     return oid
+
+
+def test_a_new_version_is_right_whatever_became_of_the_last_ones_chunks(store, tmp_path):
+    data = bytearray(random.Random(3).randbytes(3_000_000))
+    (file := tmp_path / "file").write_bytes(data)
+    first = put(store, file)
+    lost, garbled = (Path(store.objects.file(oid)) for oid in split_ids(store.objects.row(first)[2])[1:3])
+    lost.unlink()
+    garbled.write_bytes(bytes(len(whole := garbled.read_bytes())))
+    for at in (0, 2_000_000, len(data) - 1):
+        data[at] ^= 1
+    file.write_bytes(data)
+    second = put(store, file, first)
+    assert second == sha256(data).hexdigest()
+    assert split_ids(store.objects.row(second)[2]) == [digest.hex() for digest, _ in cuts(bytes(data))]
+    garbled.write_bytes(whole)
+    assert store.objects.get(second) == data
 
 
 def test_appends_store_little_and_can_be_repaired(store, tmp_path):

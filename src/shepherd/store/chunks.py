@@ -17,6 +17,7 @@ _PATTERN = bytes([0, 1, 3, 2, 2, 0, 3, 1])
 
 
 ReadAt = Callable[[int, int], bytes | memoryview]  # From a count and an offset, like `os.pread`.
+Equals = Callable[[bytes, memoryview], bool]  # Whether bytes are known, without hashing them, to be a chunk's.
 
 
 def _cut(data: memoryview, clear: int = 0) -> int:
@@ -52,16 +53,19 @@ def buffered(read: Callable[[int], bytes]) -> ReadAt:
     return read_at
 
 
-def _unchanged(read_at: ReadAt, offset: int, digest: bytes, size: int) -> memoryview | None:
+def _unchanged(read_at: ReadAt, offset: int, digest: bytes, size: int, equals: Equals | None) -> memoryview | None:
     """The chunk at `offset`, if it is the one with that hash and size."""
     if size >= SMALLEST:
         data = memoryview(read_at(size + len(_PATTERN), offset))
-        if _cut(data, size) == size and sha256(data[:size]).digest() == digest:
-            return data[:size]
+        piece = data[:size]
+        if _cut(data, size) == size and ((equals and equals(digest, piece)) or sha256(piece).digest() == digest):
+            return piece
     return None
 
 
-def split(read_at: ReadAt, earlier: Sequence[tuple[bytes, int]] = ()) -> Iterator[tuple[bytes, memoryview]]:
+def split(
+    read_at: ReadAt, earlier: Sequence[tuple[bytes, int]] = (), equals: Equals | None = None
+) -> Iterator[tuple[bytes, memoryview]]:
     """The chunks of a file, each with its hash.
 
     `earlier` has the hash and size of each chunk of an earlier version. It changes no cut, but spares the search for most.
@@ -71,7 +75,7 @@ def split(read_at: ReadAt, earlier: Sequence[tuple[bytes, int]] = ()) -> Iterato
     while True:
         digest, size = earlier[expected] if expected < len(earlier) else (b"", 0)
         expected += 1
-        piece = _unchanged(read_at, offset, digest, size)
+        piece = _unchanged(read_at, offset, digest, size, equals)
         if piece is None:
             data = memoryview(read_at(LARGEST, offset))
             if not data:

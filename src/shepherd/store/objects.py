@@ -151,6 +151,35 @@ def _write(path: str, data: bytes) -> None:
         raise
 
 
+class _StoredChunks:
+    """The files of a large object's chunks, to compare a new version with."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._buffer = bytearray()
+        self._seen: set[bytes] = set()
+
+    def _path(self, digest: bytes) -> str:
+        return f"{self._folder}/{digest[:1].hex()}/{digest[1:].hex()}"
+
+    def exists(self, digest: bytes) -> bool:
+        return digest in self._seen or os.path.exists(self._path(digest))
+
+    def equals(self, digest: bytes, data: memoryview) -> bool:
+        """A file in the page cache is compared in about half the time that hashing takes. No other is waited for.
+
+        Zeros are left to the hash, as they are what a damaged file is likely to hold.
+        """
+        if not hasattr(os, "RWF_NOWAIT") or not any(data[:64]):
+            return False
+        self._buffer = self._buffer or bytearray(chunks.LARGEST + 1)
+        with suppress(OSError), open(self._path(digest), "rb", buffering=0) as file:
+            self._seen.add(digest)
+            size = os.preadv(file.fileno(), [self._buffer], 0, os.RWF_NOWAIT)
+            return size == len(data) and self._buffer.startswith(data)
+        return False
+
+
 class Batch(Objects):
     """New objects, readable at once through the batch and published with what refers to them.
 
@@ -257,19 +286,17 @@ class Batch(Objects):
     def _put_chunks(self, read_at: chunks.ReadAt, earlier: Sequence[tuple[bytes, int]] = ()) -> tuple[str, int]:
         """`earlier` is as in `chunks.split`, and `gc` must have been held off since it was read."""
         whole, size, parts = sha256(), 0, list[bytes]()
-        last, folder = memoryview(b""), f"{self.directory}/objects"
+        last, stored = memoryview(b""), _StoredChunks(f"{self.directory}/objects")
         have_rows = {digest for digest, length in earlier if length}
         with Threads(1, 16) as hasher:
-            for digest, piece in chunks.split(read_at, earlier):
+            for digest, piece in chunks.split(read_at, earlier, stored.equals):
                 if len(parts) == 1:  # Most files have one chunk, whose hash is theirs.
                     whole.update(last)
                     whole.update(piece)
                 elif parts:
                     hasher.run(partial(whole.update, piece))
-                if parts:
-                    oid = parts[-1].hex()
-                    if parts[-1] not in have_rows or not os.access(f"{folder}/{oid[:2]}/{oid[2:]}", os.F_OK):
-                        self._put(oid, last)
+                if parts and not (parts[-1] in have_rows and stored.exists(parts[-1])):
+                    self._put(parts[-1].hex(), last)
                 last, size = piece, size + len(piece)
                 parts.append(digest)
         if len(parts) < 2:

@@ -19,6 +19,7 @@ _OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 # A file changed this recently could change again without a new time, so it is read again next time.
 _TICK_NS, _COARSE_TICK_NS = 12_000_000, 2_000_000_000
 _WORTH_WAITING = 8 << 20  # A file so large takes longer to read again than that tick takes to pass.
+_CLOCK_OF_FILES = 5  # Linux's CLOCK_REALTIME_COARSE, from which a local filesystem takes its times.
 _READ_AT_ONCE = 128  # Small files.
 _LONG_PATH = 3800  # Past this, each file is opened by its whole path, so that one which is too long is refused.
 
@@ -180,9 +181,7 @@ class Scanner:
             return signature
         now, earlier = self._now, None
         if found.st_size >= _WORTH_WAITING:
-            if 0 < (left := found.st_ctime_ns + _TICK_NS - time.time_ns()) <= _TICK_NS:
-                time.sleep(left / 1e9)
-            now = time.time_ns()
+            now = _await_tick(found.st_ctime_ns, is_local=self._layer)
         if found.st_size > 4 * INLINE:
             earlier = tree.child(self._batch, last, name)
         edits[name] = self._leaf(path, found, earlier.id if earlier else None)
@@ -245,6 +244,15 @@ def mtime(status: os.stat_result) -> int:
 
 def _has_settled(changed: int, now: int) -> bool:
     return now - changed >= (_TICK_NS if changed % 1_000_000_000 else _COARSE_TICK_NS)
+
+
+def _await_tick(changed: int, *, is_local: bool) -> int:
+    """Wait until a file that changed just now would get a new time for a new change. Gives a time for `_has_settled`."""
+    while 0 < changed + _TICK_NS - time.time_ns() <= _TICK_NS:
+        if is_local and time.clock_gettime_ns(_CLOCK_OF_FILES) > changed:
+            return changed + _TICK_NS
+        time.sleep(0.001)
+    return time.time_ns()
 
 
 def _is_opaque(path: bytes) -> bool:
