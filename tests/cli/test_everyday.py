@@ -1,5 +1,6 @@
 """The verbs of daily use."""
 
+from shepherd.store.store import Store
 from shepherd.testing import call
 
 
@@ -10,7 +11,8 @@ def test_undo_sync_and_parts_of_an_apply(cli, root, monkeypatch):
     cli("exec", "work", "echo broken >>README")
     assert cli("log", "work", "--prompts").out.splitlines()[-2:] == ["step 2  $ echo broken >>README", "  modified  README"]
     assert [one["step"] for one in cli.json("log", "work", "--grep", "BROKEN")["steps"]] == [2]
-    assert cli("exec", "work@1", "--", "cat", "README").out == "hello\n" and len(cli.json("ls")) == 2
+    assert cli("exec", "work@1", "--", "cat", "README").out == "hello\n"
+    assert len(Store(root / ".shepherd").runs()) == 2
     assert cli.json("bisect", "work", "--", "! grep -q broken README")["step"] == 2
     assert "cannot be run" in cli("bisect", "work", "--", "no-such-check", code=2).err
     assert [one["step"] for one in cli.json("blame", "work", "README")] == [0, 2]

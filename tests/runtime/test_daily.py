@@ -271,7 +271,7 @@ def test_bisect_skips_and_leaves_no_fork(ws):
     for check, why in [("true", "passes"), ("false", "step 0"), (lambda fork: 125 if fork.head.step < 9 else 1, "one of")]:
         with pytest.raises(sp.ShepherdError, match=why):
             run.bisect(check)
-    assert ws.runs() == [run] and run.head.step == 9
+    assert [row.id for row in ws._history.store.runs()] == [run.id] and run.head.step == 9
 
 
 def test_only_the_user_gives_a_fork_more_grants(ws):

@@ -154,9 +154,9 @@ def test_a_ruined_index_is_refused(run, root, content):
 
 def test_a_newer_format_is_refused_and_left_alone(run, root):
     with closing(sqlite3.connect(root / ".shepherd/index.db")) as db:
-        db.execute("PRAGMA user_version=2")
+        db.execute("PRAGMA user_version=99")
     before = (root / ".shepherd/index.db").read_bytes()
-    with pytest.raises(sp.ShepherdError, match=r"(?s)format 2.*Upgrade"):
+    with pytest.raises(sp.ShepherdError, match=r"(?s)format 99.*Upgrade"):
         sp.workspace(root)
     assert (root / ".shepherd/index.db").read_bytes() == before
 

@@ -1,17 +1,17 @@
 """In Chromium: reading an agent's work as one reads a pull request."""
 
+import base64
 import shutil
 import socket
-import struct
 import subprocess
 import sys
-import zlib
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import llama
 import providers
 import pytest
+from pictures import picture
 from support import need, until
 from wrapping import Shepherd
 
@@ -95,13 +95,9 @@ def test_a_diff_leads_to_blame_and_history(run, server, page, expect, press):
 
 
 def test_a_long_file_is_drawn_as_it_is_scrolled_to_and_a_picture_shows(ws, server, page, expect):
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    header, pixels = struct.pack(">IIBBBBB", 3, 1, 8, 0, 0, 0, 0), zlib.compress(bytes(4))
     run = ws.open()
     run.write("long.py", "".join(f"value_{number} = compute({number}, 'text')\n" for number in range(18_000)))
-    run.write("shot.png", b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b""))
+    run.write("shot.png", picture(size=(3, 1)))
     page.goto(server.url)
     expect(page.get_by_alt_text("shot.png, after")).to_have_js_property("naturalWidth", 3)
     page.goto(f"{server.url}#{run.id}?view=Files&path=long.py")
@@ -109,6 +105,52 @@ def test_a_long_file_is_drawn_as_it_is_scrolled_to_and_a_picture_shows(ws, serve
     page.locator("#panel").evaluate("panel => panel.scrollTop = panel.scrollHeight")
     expect(page.locator("td.code").last).to_contain_text("value_17999 ")
     assert page.locator("td.code").count() < 1000
+
+
+@sp.effect
+def screenshot() -> list[sp.Image]:
+    """Take two."""
+    return [sp.Image(picture("WEBP", (7, 2))), sp.Image(picture("GIF", (6, 2)))]
+
+
+@sp.task(tools=[screenshot])
+def look(repo: sp.GitRepo, shot: sp.Image) -> str:
+    """Compare."""
+
+
+def test_the_images_of_a_conversation_show_at_their_steps(ws, root, server, page, expect):
+    (root / "a.jpg").write_bytes(picture("JPEG", (5, 2)))
+    model = Scripted([call("read", path="a.jpg"), call("screenshot"), "Alike."])
+    run = ws.run(look.options(model=model), ws.repo(), sp.Image(picture(size=(4, 2))))
+    for step, widths in ((0, [4]), (2, [5]), (4, [7, 6]), (5, [])):
+        page.goto(f"{server.url}#{run.id}/{run.trace[step].id}")
+        expect(page.locator("#panel h2")).to_contain_text(f"Step {step}")
+        expect(page.locator("#panel img")).to_have_count(len(widths))
+        for at, width in enumerate(widths):
+            expect(page.locator("#panel img").nth(at)).to_have_js_property("naturalWidth", width)
+
+
+def test_the_images_and_tool_results_of_a_loop_on_an_sdk_show(ws, server, page, expect):
+    @sp.task
+    def own(shot: sp.Image) -> str:
+        import openai
+
+        url = "data:image/png;base64," + base64.b64encode(shot.data).decode()
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        for _ in range(2):
+            said = openai.OpenAI().chat.completions.create(model="scripted", messages=messages).choices[0].message
+            messages += [
+                said,
+                *({"role": "tool", "tool_call_id": one.id, "content": "Zoomed"} for one in said.tool_calls or ()),
+            ]
+        return said.content
+
+    run = ws.run(own.options(model=Scripted([call("zoom"), "Seen."])), sp.Image(picture(size=(9, 2))))
+    assert run.result == "Seen.", run.error
+    page.goto(f"{server.url}#{run.id}/{run.trace[1].id}")
+    expect(page.get_by_alt_text("prompt: image")).to_have_js_property("naturalWidth", 9)
+    page.goto(f"{server.url}#{run.id}?view=Search&query=zoomed")
+    expect(page.locator(".snippet")).to_have_text(["tool resultZoomed"])
 
 
 def test_chosen_files_are_applied_and_a_conflict_shows_both_versions(ws, root, server, page, expect, press):
@@ -155,7 +197,7 @@ def test_bisect_goes_to_the_step_that_broke_it(ws, run, server, page, expect, pr
     page.get_by_label("A command that fails now").fill("test ! -e fee")
     press("Bisect")
     expect(page.locator("#panel h2")).to_contain_text("Step 8")
-    assert ws.runs() == [run]
+    assert len(ws._history.store.runs()) == 1
 
 
 @pytest.mark.namespaces
@@ -176,7 +218,7 @@ def test_a_server_opens_as_it_was_at_a_step(ws, server, page, expect, press):
     assert address.hostname.endswith(".localhost")
     expect(page.locator("#runs button")).to_have_count(1)
     press("Close it")
-    until(lambda: ws.runs() == [run])
+    until(lambda: len(ws._history.store.runs()) == 1)
     with socket.socket() as probe:
         assert probe.connect_ex(("127.0.0.1", address.port))
 
@@ -184,7 +226,7 @@ def test_a_server_opens_as_it_was_at_a_step(ws, server, page, expect, press):
     with pytest.raises(sp.ShepherdError, match="came back to listen on port 8124"):
         server.api.preview(run.id, then.id, 8124)
     server.api.close()
-    assert ws.runs() == [run]
+    assert len(ws._history.store.runs()) == 1
 
 
 def test_a_wrapped_run(ws, root, server, page, expect, press):

@@ -1,8 +1,18 @@
 import json
+import subprocess
+import sys
 from contextlib import closing
 from http.client import HTTPConnection
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
+from support import until
+
+import shepherd as sp
+from shepherd.admin import maintenance
+from shepherd.testing import Scripted, call
+from shepherd.ui.api import Api
 
 
 def request(server, path, body=None, **headers):
@@ -87,13 +97,57 @@ def test_a_run_is_let_go_after_a_revert(server, run, ws):
 
 
 def test_a_search_finds_long_output_any_case_and_files_that_came_and_went(server, run):
-    def found(text, thorough=False):
-        return [(hit["step"], hit["where"]) for hit in server.api.search("work", text, thorough)["hits"]]
+    def found(text):
+        return [(hit["step"], hit["where"]) for hit in server.api.search("work", text)["hits"]]
 
     run.sh("seq 99990 120000; printf 'say \"%s\"' $'\\xc3\\x89t\\xc3\\xa9'; touch {gone,kept}.txt")
     run.sh("rm g*; echo 1 >>k*")
     assert found("110011") == found('SAY "été"') == [(2, "stdout")]
-    assert found("kept.txt") == found("gone.txt", thorough=True) == [(3, "path"), (2, "path")]
+    assert found("kept.txt") == found("gone.txt") == [(3, "path"), (2, "path")]
+
+
+def test_a_search_and_a_history_compare_only_the_steps_whose_paths_were_not_noted(ws, server, run, monkeypatch):
+    run.sh("mkdir many; touch many/n{1..101}")
+    run.sh("echo 1 >many/n$((9*11)); touch $'\\xff\\nodd'")
+    run.sh("true")
+    store, ids = ws._history.store, [commit.id for commit in run.trace]
+    assert store.changed_paths(ids) == {ids[1]: ["secret"], ids[3]: ["many/n99", "\udcff\nodd"], ids[4]: []}
+    for _ in ("with the index", "and without"):
+        assert [hit["step"] for hit in Api(ws).search("work", "many/n99")["hits"]] == [3, 2]
+        for path, steps in (("many", [3, 2]), ("many/n1", [2]), ("secret", [1]), ("man", [])):
+            assert [step["step"] for step in server.api.history("work", path)["steps"]] == steps
+        store.db.query("DELETE FROM changed")
+
+
+def test_a_search_finds_a_tool_s_arguments_as_they_are_shown(ws, server):
+    @sp.task
+    def work(repo: sp.GitRepo) -> dict[str, str]:
+        """Work."""
+
+    script = [call("write", path="a", content='say "é"\n'), call("finish", result={"to": "a/b"})]
+    run = ws.run(work.options(model=Scripted(script)), ws.repo())
+    for text, where in (('content: say "É"', ["calls write"]), ('"to": "a/b"', ["calls finish"])):
+        assert [hit["where"] for hit in server.api.search(run.id, text)["hits"]] == where
+
+
+@pytest.mark.namespaces
+def test_the_previews_of_a_killed_page_are_in_no_list_and_gc_removes_them(ws, root, run):
+    store, code = ws._history.store, "from shepherd.cli.main import main; main(['ui', '--json'])"
+    port = 8123
+    run.sh(f"{sys.executable} -m http.server {port} --bind 127.0.0.1 & until curl -s localhost:{port}; do sleep 0.05; done")
+    run.close()
+    with subprocess.Popen([sys.executable, "-c", code], cwd=root, stdout=subprocess.PIPE) as page:
+        try:
+            url = urlsplit(json.loads(page.stdout.readline())["url"])
+            other = SimpleNamespace(server_address=(url.hostname, url.port), token=url.path.strip("/"))
+            assert request(other, "/{token}/preview", {"run": "work", "ref": run.head.id, "port": port})[0] == 200
+            maintenance.gc(store)
+            assert len(store.runs()) == 2 and ws.runs() == [run]
+        finally:
+            page.kill()
+    assert ws.runs() == [run]
+    until(lambda: maintenance.gc(store) and len(store.runs()) == 1)
+    assert not list(store.directory.glob("locks/throwaway*"))
 
 
 def test_a_plan_is_not_applied_once_the_run_has_left_its_step(server, run, root):

@@ -18,6 +18,7 @@ from shepherd.store import check as checking
 from shepherd.store import location
 from shepherd.store.cache import Cache
 from shepherd.store.database import disk_error
+from shepherd.store.runs import THROWAWAY
 from shepherd.store.store import RESERVE, Store
 from shepherd.store.sweep import sweep
 from shepherd.store.worktree.snapshot import Progress
@@ -67,6 +68,9 @@ def gc(store: Store, cache_size: int | None = None) -> Collected:
     with _alone(store):
         before = _history(directory) + trim.size(store.cache.directory)
         make_room(directory)
+        for row in store.runs():
+            if row.info.throwaway and not store.lock(row.name).taken():  # Its process was killed.
+                store.remove_run(row.id)
         swept = sweep(store)
 
         @cache
@@ -86,7 +90,7 @@ def gc(store: Store, cache_size: int | None = None) -> Collected:
             store.keep_reserve()
         runs = {row.id for row in store.runs()}
         for name in set(os.listdir(directory / "locks")) - runs:  # Those of killed processes.
-            of_order_or_run = name.startswith("order-") or not name.strip("0123456789abcdef")
+            of_order_or_run = name.startswith(("order-", THROWAWAY)) or not name.strip("0123456789abcdef")
             if of_order_or_run and (lock := store.lock(name)).acquire(wait=False):
                 lock.release(remove=True)
         caches = trim.size(store.cache.directory)

@@ -81,7 +81,7 @@ class History:
         self._root.close()
 
     def records(self) -> list[RunRecord]:
-        return self.store.runs() if self.exists else []
+        return [record for record in self.store.runs() if not record.info.throwaway] if self.exists else []
 
     def matching(self, tags: Mapping[str, object], status: str | Collection[str] | None) -> list[RunRecord]:
         statuses = [status] if isinstance(status, str) or not isinstance(status, Collection) else list(status)

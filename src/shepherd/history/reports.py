@@ -46,7 +46,8 @@ class Head(NamedTuple):
 
 def family(store: Store, record: RunRecord) -> list[RunRecord]:
     """The runs that share a step 0, oldest first."""
-    return [other for other in store.runs() if other.info.start == record.info.start]
+    related = (other for other in store.runs() if other.info.start == record.info.start)
+    return [other for other in related if not other.info.throwaway or other.id == record.id]
 
 
 def layout(store: Store, records: Sequence[RunRecord]) -> tuple[list[Segment], dict[str, list[Head]]]:

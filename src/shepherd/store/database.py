@@ -22,7 +22,10 @@ _SHRINK_PAGES = 512
 # restart after it; then a commit makes the next itself, when the log is this long, and finds little left to copy.
 _CHECKPOINT_WRITES, _LOG_PAGES = 200, 8000
 
-_SCHEMA = """
+# What format 2 adds: the paths that a commit changed, each followed by a NUL.
+_CHANGED = "CREATE TABLE IF NOT EXISTS changed (id TEXT PRIMARY KEY, paths BLOB NOT NULL) WITHOUT ROWID"
+_SCHEMA = f"""
+{_CHANGED};
 -- An object is in `data`, or is the pieces whose ids `chunks` lists, or else is a file in objects/.
 CREATE TABLE objects (id BLOB PRIMARY KEY, size INTEGER NOT NULL, data BLOB, chunks BLOB);
 -- `anchor` is a hint for the cache: a tree near this commit's that had layers.
@@ -70,7 +73,7 @@ class Database:
         self._connection: sqlite3.Connection | None = None
         self._pid = os.getpid()
         self._writes = 0
-        self._format = FORMAT  # The store's, when it was last read.
+        self.format = FORMAT  # The store's, when it was last read.
         self._checkpoint: threading.Thread | None = None
         self._connect()
 
@@ -89,8 +92,8 @@ class Database:
             return self._connection
         try:
             db = sqlite3.connect(self._address(), timeout=_PATIENCE, isolation_level=None, check_same_thread=False, uri=True)
-            self._format = self._version(db)
-            if not self._format:
+            self.format = self._version(db)
+            if not self.format:
                 self._create(db)
             db.execute("PRAGMA synchronous=NORMAL")
             db.execute("PRAGMA secure_delete=FAST")  # Or else, in some builds, freeing space takes as much again.
@@ -162,10 +165,10 @@ class Database:
                 return
             try:
                 self._execute("BEGIN IMMEDIATE")
-                is_raised = self._format < FORMAT and self._raise_format(db)
+                is_raised = self.format < FORMAT and self._raise_format(db)
                 yield
                 db.execute("COMMIT")
-                self._format = FORMAT
+                self.format = FORMAT
             except sqlite3.Error as error:
                 raise disk_error(error, self.path) from error
             finally:
@@ -185,6 +188,7 @@ class Database:
         """Each format only adds to the last. The number changes with the first write, so reading locks no release out."""
         if self._version(db) == FORMAT:
             return False
+        db.execute(_CHANGED)
         db.execute(f"PRAGMA user_version={FORMAT}")
         return True
 

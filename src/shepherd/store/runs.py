@@ -73,6 +73,9 @@ class Undone(NamedTuple):
     kept: int | None
 
 
+THROWAWAY = "throwaway-"  # Begins the name of such a fork, which is also that of a lock that its process holds.
+
+
 class RunInfo(NamedTuple):
     """A run's metadata. docs/format.md describes each field."""
 
@@ -100,6 +103,7 @@ class RunInfo(NamedTuple):
     granted: Mapping[str, Any] = {}
     agent: tuple[str, ...] = ()
     direct: bool = False
+    throwaway: bool = False
     tags: Mapping[str, str | int | float | bool] = {}
     unknown: Mapping[str, Any] = {}  # Keys that a later release wrote, which are kept.
 

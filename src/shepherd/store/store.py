@@ -4,6 +4,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
@@ -92,6 +93,18 @@ class Store:
 
     def index_commit(self, oid: str, parent: str | None, step: int, run: str | None, anchor: str | None) -> None:
         self.db.query("INSERT OR IGNORE INTO commits VALUES (?,?,?,?,?)", oid, parent, step, run, anchor)
+
+    def index_paths(self, oid: str, paths: Sequence[str] | None) -> None:
+        """Note the paths that a step changed, so that a search need not compare its trees."""
+        if paths is not None:
+            self.db.query("INSERT OR IGNORE INTO changed VALUES (?,?)", oid, os.fsencode("\0".join([*paths, ""])))
+
+    def changed_paths(self, ids: Sequence[str]) -> dict[str, list[str]]:
+        """Only for those of the commits whose paths were noted."""
+        if self.db.format < 2:
+            return {}
+        rows = self.db.query("SELECT id, paths FROM changed WHERE id IN (SELECT value FROM json_each(?))", json.dumps(ids))
+        return {oid: os.fsdecode(paths).split("\0")[:-1] for oid, paths in rows}
 
     def anchor(self, oid: str) -> str | None:
         rows = self.db.query("SELECT anchor FROM commits WHERE id=?", oid)

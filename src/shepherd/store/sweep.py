@@ -48,6 +48,7 @@ def sweep(store: Store) -> Swept:
             db.many("DELETE FROM objects WHERE id=?", [row[:1] for row in dead])
             commits = {oid for (oid,) in db.query("SELECT id FROM commits")}
             db.many("DELETE FROM commits WHERE id=?", [(oid,) for oid in commits - reach.found[RECORDS]])
+            db.query("DELETE FROM changed WHERE id NOT IN (SELECT id FROM commits)")
             db.query("DELETE FROM orders WHERE reply IS NULL AND run NOT IN (SELECT id FROM runs)")
         db.sync()
         for path in stray_files(store):

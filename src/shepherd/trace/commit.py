@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
+from shepherd.errors import Damaged
 from shepherd.trace import changes, codec
 from shepherd.trace.changes import Change
 from shepherd.trace.effects import Effect, Start
@@ -14,6 +16,8 @@ from shepherd.trace.messages import Usage
 from shepherd.trace.objects import Links, Sink, Source, encode_record, load_record
 from shepherd.trace.outcomes import Outcome, Reply
 from shepherd.trace.workdir import Workdir
+
+_FEW = 100
 
 
 class State(NamedTuple):
@@ -33,7 +37,8 @@ class Origin(NamedTuple):
     own writes, if it made any, and `clock` the times that it read since its last effect. A note that
     `waited` for the next model call cancels no tool call. A `handled` outcome is a handler's, and not
     the effect's own. A `reused` one came from the run that an edited replay follows. `reached`
-    has the hosts of a command whose own outcome a handler vetoed or replaced.
+    has the hosts of a command whose own outcome a handler vetoed or replaced. A `relayed` model call is
+    one that an SDK in a body, or a task's program, made through the gateway.
     """
 
     actor: str = "hand"
@@ -47,6 +52,7 @@ class Origin(NamedTuple):
     handled: bool | None = None
     reused: bool | None = None
     reached: Sequence[str] | None = None
+    relayed: bool | None = None
 
 
 class Commit:
@@ -163,6 +169,17 @@ def work_tree_near(sink: Sink, commit: Commit, world: str) -> str:
     """The same, in another tree of volumes of that commit's run."""
     own = workdir(commit)
     return own.moved(sink, state(commit).tree, world).tree if own else changes.work(sink, world)
+
+
+def few_changes(commit: Commit, parent: Commit) -> list[str] | None:
+    """The paths that a step changed, unless they are many or cannot be read."""
+    if state(commit).tree == state(parent).tree:
+        return []
+    try:
+        found = list(islice(changes.changes(commit._source, work_tree(parent), work_tree(commit)), _FEW + 1))
+    except Damaged:
+        return None
+    return [change.path for change in found] if len(found) <= _FEW else None
 
 
 def workdir_after(sink: Sink, parent: Commit | None, effect: Effect, world: str) -> Workdir | None:

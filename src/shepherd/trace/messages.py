@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, Literal, overload
 
 from shepherd.errors import Invalid
@@ -114,6 +115,10 @@ class Conversation(Sequence[Message]):
                 tip._link = Conversation(data["before"], tip._source), decode_message(data["message"], tip._source)
             yield tip._link
             tip = tip._link[0]
+
+    def unanswered(self) -> list[Message]:
+        """The messages after the assistant's last. No earlier one is read."""
+        return list(takewhile(lambda message: message.role != "assistant", (link[1] for link in self._links())))[::-1]
 
     def save(self, sink: Sink) -> None:
         tip, links, unsaved = self, self._links(), []

@@ -10,7 +10,7 @@ from shepherd.trace import changes, images
 from shepherd.trace.changes import Change
 from shepherd.trace.commit import Commit, asked, data, origin, work_tree
 from shepherd.trace.effects import EditFile, Effect, ModelCall, Say, Shell, Start, WriteFile
-from shepherd.trace.messages import ToolCall, Usage
+from shepherd.trace.messages import Conversation, Message, ToolCall, Usage
 from shepherd.trace.outcomes import Content, Failed, Reply, Returned, ShellResult, raw
 
 MARKS = {"added": "+", "modified": "~", "deleted": "-"}
@@ -148,16 +148,17 @@ def sections(commit: Commit, limit: int) -> list[tuple[str, str]]:
         found += [("old", effect.old), ("new", effect.new)]
     elif isinstance(effect, WriteFile) and isinstance(outcome, Failed) and isinstance(effect.content, str):
         found.append(("content", effect.content))
-    elif isinstance(effect, ModelCall) and effect.purpose == "ask" and effect.messages:
-        found.append(("prompt", effect.messages[-1].text))
+    elif isinstance(effect, ModelCall):
+        for message in _sent(commit):
+            text = "\n".join([*(mention(image.id) for image in message.images), message.text])
+            found.append(("prompt" if message.role == "user" else "tool result", text))
     elif arguments := getattr(effect, "arguments", None):
         found.append(("arguments", plain_arguments(arguments)))
     if isinstance(outcome, ShellResult):
         found += [(name, raw(outcome, name).excerpt(limit)) for name in ("stdout", "stderr")]
     elif isinstance(outcome, Content):
-        blob = raw(outcome, "text")
-        name = images.format_of_blob(blob)
-        found.append(("content", f"[a {name.upper()} image of {blob.size:,} bytes]" if name else blob.excerpt(limit)))
+        picture = _picture_read(outcome)
+        found.append(("content", mention(picture) if picture else raw(outcome, "text").excerpt(limit)))
     elif isinstance(outcome, Reply):
         found += [("reply", outcome.text), *((f"calls {call.name}", _arguments(call)) for call in outcome.tool_calls)]
     elif isinstance(outcome, Returned) and outcome.value is not None:
@@ -167,8 +168,32 @@ def sections(commit: Commit, limit: int) -> list[tuple[str, str]]:
     return [(title, text.rstrip("\n")) for title, text in found if text.strip()]
 
 
+def _sent(commit: Commit) -> list[Message]:
+    """What a model call added to its conversation, where no other step has it: in any loop but the built-in agent's."""
+    effect, by = commit.effect, origin(commit)
+    if isinstance(effect, ModelCall) and (effect.purpose == "ask" or by.frame is None or by.relayed):
+        return Conversation.of(effect.messages).unanswered()
+    return []
+
+
+def _picture_read(outcome: object) -> str | None:
+    blob = raw(outcome, "text") if isinstance(outcome, Content) else None
+    return blob.id if blob and images.format_of_blob(blob) else None
+
+
+def pictures(commit: Commit) -> list[str]:
+    """The ids of the images that a step's sections `mention`."""
+    held = [oid for part in ("effect", "outcome") for oid in data(commit)[part].get("images", ())]
+    held += [image.id for message in _sent(commit) for image in message.images]
+    return list(dict.fromkeys(filter(None, [*held, _picture_read(commit.outcome)])))
+
+
+def mention(image: str) -> str:
+    return f"[image {image[:8]}]"
+
+
 def text_of(value: Any) -> str:
-    value = images.resolved(value, lambda image: f"[image {image.id[:8]}]")
+    value = images.resolved(value, lambda image: mention(image.id))
     return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
 
 

@@ -13,6 +13,7 @@ from shepherd.runtime.workspace import Workspace
 from shepherd.trace.commit import Commit
 from shepherd.ui.content import Json
 from shepherd.ui.plans import Plan
+from shepherd.ui.previews import Previews
 from shepherd.ui.reading import Reading
 
 ROUTES = {"runs", "facts", "changes", "compare", "rows", "place", "neighbour", "outline", "prompts", "span"}
@@ -26,7 +27,7 @@ class Api(Reading):
 
     def __init__(self, ws: Workspace, go_on: Callable[[Run], object] = Run.resume) -> None:
         super().__init__(ws)
-        self._go_on = go_on
+        self._go_on, self._previews = go_on, Previews()
 
     def close(self) -> None:
         self._previews.close_all()

@@ -1,7 +1,6 @@
 """Steps, files and diffs as the page takes them, each cut to a size that it can show."""
 
 import os
-import re
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -10,16 +9,13 @@ from shepherd.errors import ShepherdError
 from shepherd.history import diffs
 from shepherd.sandbox.checkpoint import processes
 from shepherd.store.store import Store
-from shepherd.trace import lines, summary, tree
+from shepherd.trace import images, lines, summary, tree
 from shepherd.trace.changes import Change
-from shepherd.trace.commit import Commit, data, kind, objects, origin, state, work_tree
-from shepherd.trace.effects import ModelCall
-from shepherd.trace.objects import is_id, load_record
+from shepherd.trace.commit import Commit, state, work_tree
+from shepherd.trace.objects import is_id
 from shepherd.trace.tree import Entry
 
 OUTPUT, TEXT, _FILES, _ENTRIES, _IMAGE = 200_000, 2_000_000, 300, 2000, 20_000_000
-# No SVG, which can hold a script.
-_IMAGES = {"png": rb"\x89PNG\r\n\x1a\n", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8[79]a", "webp": rb"RIFF....WEBP"}
 Json = dict[str, Any]
 
 
@@ -28,21 +24,13 @@ def brief(commit: Commit) -> Json:
     return found._replace(title=found.title[:300])._asdict() | {"id": commit.id, "step": commit.step}
 
 
-def sections(commit: Commit, limit: int) -> list[tuple[str, str]]:
-    return [*_received(commit), *summary.sections(commit, limit)]
-
-
-def _received(commit: Commit) -> list[tuple[str, str]]:
-    """What a wrapped agent added to its conversation for this call. The output of its tools is recorded nowhere else."""
-    found = []
-    oid = data(commit)["effect"]["messages"] if kind(commit) == ModelCall.kind and origin(commit).frame is None else None
-    while oid:
-        link = load_record(objects(commit), oid)
-        oid, message = link["before"], link["message"]
-        if message["role"] == "assistant":
-            break
-        found.append(("prompt" if message["role"] == "user" else "tool result", message.get("text", "").rstrip("\n")))
-    return [(title, text) for title, text in reversed(found) if text.strip()]
+def sections(commit: Commit) -> list[tuple[str, str, list[str]]]:
+    """Each with its title, its text, and the images that the text mentions, in order."""
+    found, pictures = [], {summary.mention(oid): oid for oid in summary.pictures(commit)}
+    for title, text in summary.sections(commit, OUTPUT):
+        mentioned = sorted((mention for mention in pictures if mention in text), key=text.index)
+        found.append((title, text[: 2 * OUTPUT], [pictures[mention] for mention in mentioned]))
+    return found
 
 
 def background(store: Store, commit: Commit) -> Json:
@@ -67,21 +55,17 @@ def _start(store: Store, oid: str, size: int) -> bytes:
     return bytes(found[:size])
 
 
-def _image_type(start: bytes) -> str | None:
-    return next((f"image/{name}" for name, mark in _IMAGES.items() if re.match(mark, start, re.DOTALL)), None)
-
-
 def _image_id(store: Store, entry: Entry | None) -> str | None:
     fits = entry and entry.kind == tree.FILE and entry.size <= _IMAGE
-    return entry.id if entry and fits and _image_type(_start(store, entry.id, 12)) else None
+    return entry.id if entry and fits and images.format_of(_start(store, entry.id, 12)) else None
 
 
 def image(store: Store, oid: str) -> tuple[str, bytes]:
-    """A stored picture, after its media type."""
+    """A stored picture, after its media type. No SVG is one, as it can hold a script."""
     found = _start(store, oid, _IMAGE) if is_id(oid) and store.objects.has(oid) else b""
-    if not (media_type := _image_type(found)):
+    if not (name := images.format_of(found)):
         raise ShepherdError("There is no such picture.")
-    return media_type, found
+    return f"image/{name}", found
 
 
 def at_path(store: Store, commit: Commit, path: str) -> Json:
@@ -109,7 +93,7 @@ def changes(store: Store, found: Sequence[Change]) -> Json:
         text = "".join(diffs.patch(store, [change], binary=False))
         shown = text[: max(min(room, TEXT), 0)]
         room -= len(shown)
-        images = [_image_id(store, side) for side in (change.before, change.after)] if "\n@@ " not in text else []
-        about = {"path": change.path, "kind": change.kind, "images": images if any(images) else None}
+        sides = [_image_id(store, side) for side in (change.before, change.after)] if "\n@@ " not in text else []
+        about = {"path": change.path, "kind": change.kind, "images": sides if any(sides) else None}
         listed.append(about | {"diff": shown, "cut": shown != text})
     return {"changes": listed, "more": len(found) - len(listed)}

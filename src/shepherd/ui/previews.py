@@ -2,10 +2,11 @@
 
 import secrets
 import threading
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from shepherd.errors import ShepherdError
+from shepherd.runtime import internal
 from shepherd.runtime.control.forwarding import Forward
 from shepherd.runtime.run import Run
 from shepherd.trace.commit import Commit
@@ -19,6 +20,7 @@ class _Preview(NamedTuple):
     fork: Run
     host: str
     forwards: dict[int, Forward]
+    cleanup: ExitStack
 
 
 class Previews:
@@ -27,24 +29,20 @@ class Previews:
     def __init__(self) -> None:
         self._open: dict[str, _Preview] = {}
         self._lock = threading.RLock()
-        self._prefix = f"preview-{secrets.token_hex(3)}-"
-
-    def has(self, name: str) -> bool:
-        """Whether the run of this name is one of the forks."""
-        return name.startswith(self._prefix)
 
     def url(self, run: Run, commit: Commit, port: int) -> str:
         with self._lock:
             if commit.id not in self._open:
                 for oldest in list(self._open)[: 1 - _MOST]:
                     self.close(oldest)
-                fork = run.fork(commit, self._prefix + commit.id[:8])
-                self._open[commit.id] = _Preview(fork, f"step-{commit.step}-{secrets.token_hex(4)}.localhost", {})
-            fork, host, forwards = self._open[commit.id]
+                cleanup, host = ExitStack(), f"step-{commit.step}-{secrets.token_hex(4)}.localhost"
+                self._open[commit.id] = _Preview(cleanup.enter_context(internal.throwaway(run, commit)), host, {}, cleanup)
+            fork, host, forwards, cleanup = self._open[commit.id]
             try:
                 if port not in forwards:
                     _require_server(fork, commit, port)
                     forwards[port] = fork.forward(port)
+                    cleanup.callback(forwards[port].close)
             except ShepherdError:
                 if not forwards:
                     self.close(commit.id)
@@ -54,10 +52,7 @@ class Previews:
     def close(self, commit: str) -> None:
         with self._lock:
             if preview := self._open.pop(commit, None):
-                for forward in preview.forwards.values():
-                    forward.close()
-                with suppress(ShepherdError):  # Its user has discarded it already.
-                    preview.fork.discard()
+                preview.cleanup.close()
 
     def close_all(self) -> None:
         for commit in list(self._open):

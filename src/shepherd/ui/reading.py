@@ -1,45 +1,36 @@
 """The routes that only read."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import groupby, islice, pairwise
+from itertools import groupby, islice
 
 from shepherd.errors import Damaged
 from shepherd.history import blame, diffs, events, prompts, reports
+from shepherd.history.search import changing
 from shepherd.history.trace import Trace
 from shepherd.runtime import internal
 from shepherd.runtime.workspace import Workspace
 from shepherd.sandbox.checkpoint.images import why_no_memory
-from shepherd.store.files.merge import same
 from shepherd.store.runs import APPLIED, RunRecord
-from shepherd.store.worktree.selection import Scratch
-from shepherd.trace import summary, tree
-from shepherd.trace.commit import work_tree
+from shepherd.trace import summary
 from shepherd.ui import content, plans
 from shepherd.ui.content import Json
 from shepherd.ui.graph import Graph
-from shepherd.ui.previews import Previews
 from shepherd.ui.search import Search
 
 _ROWS, _HITS, _LINE, _PROMPT = 500, 100, 300, 10_000
 
 
 class Reading:
-    """The runs of a workspace, but for the throwaway forks of `previews`."""
-
     def __init__(self, ws: Workspace) -> None:
-        self._ws, self._history, self._previews = ws, internal.history(ws), Previews()
+        self._ws, self._history = ws, internal.history(ws)
         self._laid_out: tuple[object, Graph] | None = None
         self._known: dict[str, tuple[object, Json]] = {}
 
     # Runs
 
     def runs(self) -> Json:
-        return {"root": str(self._ws.root), "runs": [self._about(row) for row in self._listed(self._history.records())]}
-
-    def _listed(self, rows: Sequence[RunRecord]) -> list[RunRecord]:
-        return [row for row in rows if not self._previews.has(row.name)]
+        return {"root": str(self._ws.root), "runs": [self._about(row) for row in self._history.records()]}
 
     def _about(self, row: RunRecord) -> Json:
         about = reports.describe(self._history, row)
@@ -105,8 +96,7 @@ class Reading:
 
     def _graph(self, run: str) -> tuple[Graph, RunRecord]:
         store, row = self._history.store, self._history.record(run)
-        family = self._listed(reports.family(store, row))
-        family = family if any(one.id == row.id for one in family) else [*family, row]
+        family = reports.family(store, row)
         key, known = [(one.id, one.head, store.shelved(one.id)) for one in family], self._laid_out
         if known is None or known[0] != key:
             known = self._laid_out = key, Graph(store, family)
@@ -199,7 +189,7 @@ class Reading:
         return content.brief(commit) | {
             "time": commit.time,
             "facts": reports.step_facts(store, commit, why_no_memory(store, commit)),
-            "sections": [(title, text[: 2 * content.OUTPUT]) for title, text in content.sections(commit, content.OUTPUT)],
+            "sections": content.sections(commit),
             **content.changes(store, commit.changes),
             **content.background(store, commit),
         }
@@ -223,10 +213,7 @@ class Reading:
     def history(self, ref: str, path: str) -> Json:
         """The steps up to `ref` that changed a path, the latest first."""
         store = self._history.store
-        steps = reversed(Trace(store, self._ws.commit(ref)))
-        entries = ((commit, tree.lookup(store.objects, work_tree(commit), path)) for commit in steps)
-        sink = Scratch(store.objects)
-        found = [commit for (commit, new), (_, old) in pairwise(entries) if not same(sink, old, new)]
+        found = changing(store, Trace(store, self._ws.commit(ref)), [path])[::-1]
         return {"steps": list(map(content.brief, found[:_ROWS])), "more": max(len(found) - _ROWS, 0)}
 
     def image(self, oid: str) -> tuple[str, bytes]:
@@ -236,7 +223,7 @@ class Reading:
     def _search(self) -> Search:
         return Search(self._history.store)
 
-    def search(self, run: str, text: str, thorough: bool) -> Json:
-        found = self._search.hits(self._trace(run), text, _HITS + 1, thorough)
+    def search(self, run: str, text: str) -> Json:
+        found = list(islice(self._search.hits(self._trace(run), text), _HITS + 1))
         hits = [content.brief(hit.commit) | {"where": hit.where, "snippet": hit.snippet} for hit in found[:_HITS]]
         return {"hits": hits, "more": len(found) > _HITS}

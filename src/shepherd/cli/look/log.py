@@ -41,7 +41,7 @@ def run(args: Namespace) -> None:
     trace = history.trace(found).to(head)
     steps: Sequence[int] = range(len(trace))
     if is_filtered:
-        matches = search.changing(list(trace), paths) if paths else trace
+        matches = search.changing(history.store, trace, paths) if paths else trace
         steps = [commit.step for commit in matches if args.grep is None or search.mentions(commit, args.grep)]
     if args.prompts:
         asked = prompts.of(history.store, trace)

@@ -38,7 +38,7 @@ class Relay:
             relayed = Relayed(request, frame.spec["settings"])
             model = own or relayed
             call = imposed(frame, replace(relayed.call, model=models.name_of(model)))
-            return execution.call_model(frame, call, _Noting(model, notes) if notes else model, **by)
+            return execution.call_model(frame, call, _Noting(model, notes) if notes else model, relayed=True, **by)
 
     def _own_model(self, request: Request) -> Model | str | None:
         """A program's task's model answers all its calls. Any other model of the run's answers to its name."""

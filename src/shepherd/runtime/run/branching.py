@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 from shepherd.errors import Denied, Diverged, ShepherdError
@@ -18,7 +18,7 @@ from shepherd.runtime.tasks.handles import Handle, Network, System
 from shepherd.runtime.tasks.task import Task, describe
 from shepherd.runtime.verbs import results
 from shepherd.runtime.verbs.declaration import Tool, require_writable, verb
-from shepherd.store.runs import InfoChange, RunInfo, RunRecord
+from shepherd.store.runs import THROWAWAY, InfoChange, RunInfo, RunRecord, new_run_id
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import Shell
 
@@ -132,8 +132,11 @@ class Branching(Steps, Lifecycle):
 
     @contextmanager
     def _throwaway(self, commit: Commit) -> Iterator[Self]:
-        fork = self._handle(creating.branch(self._dispatcher.session, self._record, commit, None, "fork"))
-        try:
+        """No list of runs has it. If this process is killed, `gc` finds its lock free and removes it."""
+        name = THROWAWAY + new_run_id()
+        (lock := self._history.store.lock(name)).acquire()
+        with ExitStack() as cleanup:
+            cleanup.callback(lock.release, remove=True)
+            fork = self._branch(self._record, commit, name, lambda info: info._replace(throwaway=True))
+            cleanup.callback(fork._drop)
             yield fork
-        finally:
-            fork._drop()

@@ -19,7 +19,7 @@ from shepherd.sandbox.base import MOVE_AT_MOST, Backend
 from shepherd.store.database import disk_error
 from shepherd.store.store import Store
 from shepherd.trace import codec, tree
-from shepherd.trace.commit import Commit, Origin, State, state, write_commit
+from shepherd.trace.commit import Commit, Origin, State, few_changes, state, write_commit
 from shepherd.trace.effects import EditFile, Effect, Finish, McpCall, Merge, ReadFile, Say, Shell, Start, WriteFile
 from shepherd.trace.grants import Policy
 from shepherd.trace.objects import Links, encode_record
@@ -227,8 +227,10 @@ class Recorder:
         oid, data = write_commit(
             self.batch, head, effect, outcome, after, by, time=time.time(), duration=took, issued=issued
         )
+        paths = few_changes(Commit(self.batch, oid, data), head)
         with self.batch.publish():
             self.store.index_commit(oid, head.id, head.step + 1, self.run, self.sandbox.anchor)
+            self.store.index_paths(oid, paths)
             self.store.set_head(self.run, oid)
             self.store.remove_intent(self.run, key)
         commit = self._advance(Commit(self.store.objects, oid, data))

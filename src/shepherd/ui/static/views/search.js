@@ -1,10 +1,10 @@
 // Finding steps by their commands, output and paths, or by their number.
 
 import { useEffect, useState } from "../vendor/hooks.js";
-import { aside, count, h } from "../dom.js";
-import { ask, useAnswer, waiting } from "../server.js";
-import { go, set, settle, state, toast } from "../state.js";
-import { stepLink } from "./parts.js";
+import { count, h } from "../dom.js";
+import { ask, waiting } from "../server.js";
+import { go, set, state, toast } from "../state.js";
+import { stepLink, useView } from "./parts.js";
 
 const PAUSE = 150;
 
@@ -16,11 +16,8 @@ export function Search({ run }) {
   }, [text]);
   useEffect(() => setText(state.query), [state.moves]);
 
-  // Comparing the files of every step takes long, and seldom finds more. So it comes second.
-  const quick = useAnswer("search", Boolean(wanted) && { run: run.id, text: wanted, thorough: false }, run.head), answered = quick.asked?.text === wanted;
-  const thorough = useAnswer("search", answered && { run: run.id, text: wanted, thorough: true }, quick.key), complete = thorough.asked?.text === wanted;
-  if (complete || !wanted) settle();
-  const answer = complete ? thorough : quick, found = wanted && answered && answer.data;
+  const answer = useView("search", Boolean(wanted) && { run: run.id, text: wanted }, run.head);
+  const answered = answer.asked?.text === wanted, found = answered && answer.data;
 
   const onsubmit = (event) => {
     event.preventDefault();
@@ -33,9 +30,8 @@ export function Search({ run }) {
       h("input#query", { type: "search", value: text, "aria-label": "Search the steps", placeholder: "A command, some output, a path or a step's number", oninput: (event) => setText(event.target.value) }),
       number && h("button", `Go to step ${number}`)),
     wanted && (!found ? waiting(answered ? answer : {}) : [
-      h("h2#found", { "aria-busy": !complete }, found.more ? `The latest ${count(found.hits.length, "step")} that match` : `${count(found.hits.length, "step")} found`),
+      h("h2#found", found.more ? `The latest ${count(found.hits.length, "step")} that match` : `${count(found.hits.length, "step")} found`),
       found.hits.length > 0 && h("div.hits", found.hits.map(hit)),
-      !complete && aside("Still looking for files that came and went…"),
     ]),
   ];
 }

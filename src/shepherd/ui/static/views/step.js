@@ -2,14 +2,19 @@
 
 import { useState } from "../vendor/hooks.js";
 import * as act from "../actions.js";
-import { diffsOf, layoutChoice } from "../diff.js";
+import { diffsOf, imageOf, layoutChoice } from "../diff.js";
 import { button, count, dateOf, factsOf, h } from "../dom.js";
 import { ask, waiting } from "../server.js";
 import { refresh, state } from "../state.js";
 import { useView } from "./parts.js";
 
 const PROSE = ["reply", "note", "instruction", "prompt"];
-const textOf = (title, text) => [h("h3", title), h(`pre.${PROSE.includes(title) ? "prose" : ""}`, { tabindex: 0 }, text)];
+const textOf = ([title, text, images = []]) => [
+  h("h3", title),
+  h(`pre.${PROSE.includes(title) ? "prose" : ""}`, { tabindex: 0 }, text),
+  images.length > 0 && h("div.pictures", images.map((id) =>
+    h("a", { key: id, href: `image/${id}`, target: "_blank", title: `image ${id.slice(0, 8)}` }, imageOf(id, `${title}: image ${id.slice(0, 8)}`)))),
+];
 
 function Port({ step, port }) {
   const [{ busy, url, error }, setProgress] = useState({});
@@ -29,7 +34,7 @@ function Port({ step, port }) {
 const serversOf = (step) => [
   step.processes.length > 0 && [h("h3", "Background processes"), h("ul.entries", step.processes.map(({ pid, command, ports }) =>
     h("li.process", { key: `${step.id}/${pid}` }, h("code", command), ports.map((port) => h(Port, { key: port, step, port })))))],
-  step.logs.map(([title, text]) => textOf(title, text)),
+  step.logs.map(textOf),
 ];
 
 export function Step({ run }) {
@@ -45,7 +50,7 @@ export function Step({ run }) {
       ours.reverts.map(({ id, name, back }) => button("button", back ? `Bring ${name} back to here` : `Revert ${name} to here`, () => act.revert({ ...step, run: id }))),
       button("button.primary", "Fork from here", () => act.fork(step), true, { "aria-keyshortcuts": "f" })),
     factsOf([...(titled ? [] : [effect]), ...step.facts, ["time", dateOf(step.time)]]),
-    step.sections.map(([title, text]) => textOf(title, text)),
+    step.sections.map(textOf),
     step.changes.length > 0 && h("div", { key: step.id },
       h("div.bar", h("h3", `${count(step.changes.length + step.more, "file")} changed`), layoutChoice()), diffsOf(step, { at: step.id })),
     serversOf(step),
