@@ -20,6 +20,7 @@ from pathlib import Path
 
 import shepherd as sp
 from shepherd.admin import maintenance
+from shepherd.runtime import internal
 from shepherd.sandbox import janitor
 from shepherd.sandbox.cache import layers
 from shepherd.store import location
@@ -29,7 +30,7 @@ from shepherd.store.files import checkout
 from shepherd.trace import tree
 from shepherd.trace.commit import work_tree
 
-STAGES = ["commit", "fork", "compaction", "apply", "import", "gc"]
+STAGES = ["commit", "fork", "compaction", "apply", "import", "gc", "undo", "sync", "live", "forks"]
 BACKEND = os.environ.get("SHEPHERD_TEST_BACKEND", "auto")
 ROUNDS_A_STORE = 24
 DISK = 48 << 20
@@ -37,7 +38,7 @@ PATCH = "for i in {1..12}; do echo new >>src/$i; done; rm -r docs; mkdir -p lib/
 
 
 def files(root):
-    paths = (path for path in root.rglob("*") if path.relative_to(root).parts[0] != ".shepherd")
+    paths = (path for path in root.rglob("*") if path.relative_to(root).parts[0] not in (".shepherd", "live", "mine"))
     return {path: path.readlink() if path.is_symlink() else path.is_dir() or path.read_bytes() for path in paths}
 
 
@@ -89,7 +90,7 @@ class Worker:
         result = run.sh("find . -type f -exec sha256sum {} +")
         assert set(result.stdout.splitlines()) == expected or self.project.filler.exists(), result
 
-    def synced(self):
+    def flushed(self):
         self.commit()
         shell("sync", "-f", self.project.root)
         self.project.note("synced")
@@ -115,8 +116,46 @@ class Worker:
     def compaction(self):
         self.step(self.ws.get(self.name), f"for i in {{1..45}}; do echo {self.random.random()} >src/$i; done")
 
+    def patch(self):
+        """The run that is applied and undone. An undo that was cut off can be redone."""
+        if (run := self.ws.get("patch")).head.step == 0:
+            self.project.note("applied", None)
+            run.redo()
+        return run
+
+    def undo(self):
+        run = self.patch()
+        self.project.note("applied", None)
+        if not (self.project.root / "link").is_symlink():
+            run.apply()
+        with self.stage("undo"):
+            run.undo()
+            assert not (self.project.root / "link").is_symlink()
+            run.redo()
+        self.project.note("applied", True)
+
+    def sync(self):
+        """The user renames a file, which takes no room on a full disk."""
+        [mine], run = (self.project.root / "mine").iterdir(), self.ws.get("synced")
+        mine = mine.rename(mine.with_name(f"{self.random.random():.9f}"))
+        with self.stage("sync"):
+            commit = run.sync()
+        self.project.note("has", run.id, commit.id)
+        assert run.read(f"mine/{mine.name}") == b"the user's"
+
+    def live(self):
+        text = str(self.random.random())
+        with self.stage("live"):
+            self.step(self.ws.get("live"), f"for i in {{0..7}}; do echo -n {text} >live/$i || exit; done")
+        assert (self.project.root / "live/7").read_text() == text or self.project.filler.exists()
+
+    def forks(self):
+        with self.stage("forks"):
+            made = self.ws.get("many").forks(8)
+        self.project.note("has", made[-1].id, made[-1].head.id)
+
     def apply(self):
-        run = self.ws.get("patch")
+        run = self.patch()
         applied = (self.project.root / "link").is_symlink()
         self.project.note("applied", None)
         with self.stage("apply"):
@@ -167,6 +206,9 @@ class Project:
         for name in [*(f"src/{n}" for n in range(20)), "docs/a", "docs/b"]:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(name)
+        for name in ["mine/file", *(f"live/{n}" for n in range(8))]:
+            (root / name).parent.mkdir(exist_ok=True)
+            (root / name).write_text("the user's")
         finish(start(self._prepare))
         with sp.workspace(root) as ws:
             before, _, after, _ = files(root), ws.get("patch").apply(), files(root), ws.get("patch").unapply()
@@ -174,7 +216,9 @@ class Project:
 
     def _prepare(self):
         with sp.workspace(self.root, backend=BACKEND) as ws:
-            ws.open(name="main")
+            for name in ("main", "synced", "many"):
+                ws.open(name=name)
+            internal.make_live(ws.open(name="live"))
             ws.open(name="patch").sh(PATCH)
             visitor = ws.open(name="visitor")
             for n in range(3):
@@ -202,7 +246,12 @@ class Project:
             assert not (damage := maintenance.check(ws._history.store, full=True).damage), damage
             lines = {run: set(ws.get(run).trace.ids) for run in {run for run, _ in steps}}
             assert not (lost := [step for step in steps if step[1] not in lines[step[0]]]), f"lost {lost}"
+            assert sum(run.name.startswith("many") for run in ws.runs()) % 8 == 1, "only some forks were made"
+            written = {commit.read("live/0") for commit in ws.get("live").trace}
         assert files(self.root) in self.states[self.last("applied")], "the user's directory is torn"
+        assert [path.read_text() for path in (self.root / "mine").iterdir()] == ["the user's"], "the user's file is lost"
+        shown = [path.read_bytes() for path in (self.root / "live").iterdir()]
+        assert len(shown) == 8 and len(set(shown)) == 1 and shown[0] in written, f"a live step is torn: {shown}"
         return len(steps)
 
     def kill(self, stage, seed, prelude=lambda worker: None):
@@ -297,7 +346,7 @@ def power_cuts(top, count, stages, rng):
     for number in range(count):
         with disk(top) as place:
             project = Project(place / "project", top)
-            project.kill(stages[number % len(stages)], rng.random(), Worker.synced)
+            project.kill(stages[number % len(stages)], rng.random(), Worker.flushed)
             image = None
             while image != (image := (top / "image").read_bytes()):  # Until a copy is of one moment.
                 pass

@@ -241,7 +241,7 @@ def test_the_command(ws, root, capfd):
 def test_a_share_of_the_stress_run(tmp_path):
     script, out = os.path.join(os.path.dirname(support.__file__), "../bench/stress.py"), tmp_path / "out.json"
     support.need(os.geteuid() == 0 and os.path.exists("/dev/loop-control"), "root and loop devices")
-    options = ["--kills", "18", "--full-disks", "1", "--power-cuts", "6", "--crowd", "2", "--out", out]
+    options = ["--kills", "20", "--full-disks", "1", "--power-cuts", "10", "--crowd", "2", "--out", out]
     done = subprocess.run(
         [sys.executable, script, *options], env=support.environment(TMPDIR=str(tmp_path)), capture_output=True
     )
