@@ -22,8 +22,8 @@ import shepherd as sp
 from shepherd.admin import maintenance
 from shepherd.runtime import internal
 from shepherd.sandbox import janitor
-from shepherd.sandbox.cache import layers
-from shepherd.store import location
+from shepherd.sandbox.cache import layers, versions
+from shepherd.store import location, objects
 from shepherd.store.bundles import bundle
 from shepherd.store.cache import Cache
 from shepherd.store.files import checkout
@@ -68,6 +68,8 @@ class Worker:
         self.project, self.random, self.name = project, random.Random(seed), name
         self.ws = sp.workspace(project.root, backend=BACKEND)
         self.stage = lambda name: contextlib.nullcontext()
+        # So that small projects take the paths of large ones.
+        objects._EARLY_BYTES, versions._LEAST, versions._PER_ENTRY = 2000, 0, 1024
         layers.MAX_LAYERS, push = 3, layers.Layers._push
 
         def pushing(this, source, base, layer, **more):

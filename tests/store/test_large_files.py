@@ -132,3 +132,20 @@ def test_a_live_run_keeps_the_version_that_it_stands_on(root):
             ok(other.open(), "echo more >>log")
         assert copies(root) == 2
         assert ok(live, "echo mine >>log; tail -2 log") == "start\nmine\n"
+
+
+def test_appended_files_travel_in_bundles(root, tmp_path):
+    """The last chunk is in parts in one store, and whole in the other."""
+    (root / "log").write_bytes(bytes(chunks.LARGEST) + bytes(range(250)) * 3000 + b"\n")
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    with sp.workspace(root) as ws, sp.workspace(elsewhere) as other:
+        ok(run := ws.open(), "echo 1 >>log")
+        run.export(tmp_path / "first")
+        since = run.head
+        ok(run, "echo 2 >>log; printf x | dd of=log conv=notrunc")
+        ok(run, "sed -i '$d' log")
+        run.export(tmp_path / "second", since=since)
+        other.load(tmp_path / "first")
+        loaded = other.load(tmp_path / "second", name="second")
+        assert ok(loaded.fork(), "sha256sum log") == ok(run, "sha256sum log")
+        assert not maintenance.check(other._history.store, full=True).damage
