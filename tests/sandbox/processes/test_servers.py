@@ -103,10 +103,11 @@ def test_postgresql_is_the_same_server(ws):
     assert sql(fork, "insert into kept values (2); select sum(n) from kept") == "3"
     assert sql(run, "select sum(n) from kept") == "1"
     # While a child of a killed server lives, a new one must not start. It tells by who is attached to its segment.
-    out(run, "pkill -STOP -f 'postgres: check'; kill -9 $(head -n 1 data/postmaster.pid); sleep 0.2")
-    assert "still in use" in run.sh(f"{start}; cat log", 60).stdout
-    out(run, f"pkill -9 postgres; while pgrep postgres; do sleep 0.05; done; {start}")
-    assert sql(run, "select pg_postmaster_start_time()") != began
+    for one in (run, fork):
+        out(one, "pkill -STOP -f 'postgres: check'; kill -9 $(head -n 1 data/postmaster.pid); sleep 0.2")
+        assert "still in use" in one.sh(f"{start}; cat log", 60).stdout
+        out(one, f"pkill -9 postgres; while pgrep postgres; do sleep 0.05; done; {start}")
+        assert sql(one, "select pg_postmaster_start_time()") != began
 
 
 def test_uvicorn_keeps_its_workers(ws):

@@ -174,6 +174,26 @@ int shmdt(const void *address) {
     return syscall(SYS_shmdt, address);
 }
 
+/* PostgreSQL ends its segment with the device and inode of its data directory, and takes one with others for a
+ * stranger's. In a fork that directory has new numbers. It is the working directory of every process attached. */
+#define POSTGRES_MAGIC 679834894
+
+static void renumber(const char *path, const char *process) {
+    char name[300];
+    unsigned long header[8];
+    struct statx found;
+    snprintf(name, sizeof name, "/proc/%s/cwd/.", process);
+    int fd = look(name, &found) ? -1 : open(path, O_RDWR | O_CLOEXEC);
+    if (fd < 0) return;
+    long size = read(fd, header, sizeof header);
+    if (size >= 32 && size < (long)sizeof header && (unsigned)header[0] == POSTGRES_MAGIC) {
+        unsigned long major = found.stx_dev_major, minor = found.stx_dev_minor;
+        unsigned long numbers[2] = {(minor & 0xff) | major << 8 | (minor & ~0xffUL) << 12, found.stx_ino};
+        syscall(SYS_pwrite64, fd, numbers, sizeof numbers, size - sizeof numbers);
+    }
+    close(fd);
+}
+
 static int count_mappings(const char *path) {
     char name[300], line[PATH_MAX + 128];
     int count = 0;
@@ -181,7 +201,8 @@ static int count_mappings(const char *path) {
     for (struct dirent *item; processes && (item = readdir(processes));) {
         snprintf(name, sizeof name, "/proc/%s/maps", item->d_name);
         FILE *maps = item->d_name[0] >= '1' && item->d_name[0] <= '9' ? fopen(name, "re") : NULL;
-        while (maps && fgets(line, sizeof line, maps)) count += strstr(line, path) != NULL;
+        while (maps && fgets(line, sizeof line, maps))
+            if (strstr(line, path) && !count++) renumber(path, item->d_name);
         if (maps) fclose(maps);
     }
     if (processes) closedir(processes);
