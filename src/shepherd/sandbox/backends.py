@@ -11,6 +11,7 @@ from shepherd.errors import ShepherdError, Unavailable
 from shepherd.sandbox import janitor
 from shepherd.sandbox.base import Backend
 from shepherd.sandbox.cache import budget
+from shepherd.sandbox.checkpoint import images
 from shepherd.sandbox.copy.backend import CopyBackend
 from shepherd.sandbox.overlay.backend import OverlayBackend
 from shepherd.store import cache
@@ -94,7 +95,8 @@ def _try(store: Store) -> str | None:
 
 def choose(name: str, store: Store, progress: Progress | None = None, *, unenforced: bool = False) -> Backend:
     """With `unenforced`, a grant that the host cannot enforce does not stop a run."""
-    budget.limit()  # A wrong setting is refused now, not in the background.
+    budget.limit()  # A wrong setting is refused now, not in the background or after a command has run.
+    images.limit()
     if name != "copy":
         if (reason := why_no_overlay(store)) is None:
             return OverlayBackend(store, progress, unenforced=unenforced)

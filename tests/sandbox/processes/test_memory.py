@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -83,12 +84,19 @@ def test_redis_keeps_its_data_and_its_clients(ws):
     assert run.sh("redis-cli get kept").stdout == "7\n"
 
 
-@pytest.mark.parametrize("beside", ["true", "sleep 600 & sleep 600 | unshare --user cat &"], ids=["alone", "apart"])
-def test_a_restored_process_is_in_its_jail(ws, root, beside):
+@pytest.mark.parametrize("kind", ["alone", "apart", "again", "restarted"])
+def test_a_restored_process_is_in_its_jail(ws, root, monkeypatch, kind):
     (root / "open").mkdir()
+    (root / "serve").write_text('while :; do eval "$(<open/ask)" >open/told 2>&1; done')
     run = ws.open(ws.repo(grant=sp.ReadWrite.only("open")))
-    run.sh('mkfifo open/ask open/told; while :; do eval "$(<open/ask)" >open/told 2>&1; done &')
-    run.sh(beside)
+    run.sh("mkfifo open/ask open/told; bash serve &")
+    if kind == "apart":
+        run.sh("sleep 600 & sleep 600 | unshare --user cat &")
+    if kind == "again":  # From an image of changed pages, which was taken of a restored process.
+        run = run.fork()
+        run.sh("echo : >open/ask; cat open/told", 30)
+    if kind == "restarted":
+        monkeypatch.setenv("SHEPHERD_CRIU", "off")
     fork = run.fork()
 
     def inside(where, command):
@@ -98,13 +106,17 @@ def test_a_restored_process_is_in_its_jail(ws, root, beside):
     writes = ["echo x >>README", truncate, "mv README b", "ln README open/b", "rm README", "chmod 0 README", "touch README"]
     writes += ["ln -s ../README open/link && echo x >open/link", "touch /usr/x", "mount -o remount,bind,rw ."]
     writes += ["unshare --user --map-root-user --mount mount -t tmpfs none open"]  # Only Landlock refuses this.
-    assert [write for write in writes if "worked" in inside(fork, f"{write} && echo worked")] == []
+    with socket.create_server(("127.0.0.1", 0)) as outside:
+        writes += [f"(: <>/dev/tcp/127.0.0.1/{outside.getsockname()[1]})", "cat /proc/1/environ"]
+        assert [write for write in writes if "worked" in inside(fork, f"{write} && echo worked")] == []
+    assert inside(fork, "ls /proc/$$/fd") == inside(run, "ls /proc/$$/fd")
     assert inside(fork, "touch open/new && echo worked") == "worked\n"
     status = "grep -E '^(Cap|NoNewPrivs|Uid|Gid)' /proc/$BASHPID/status /proc/self/status -h"
     assert inside(fork, status) == inside(run, status)
     assert fork.sh("readlink /proc/$(pgrep -o bash)/cwd && pkill -o bash").stdout == f"{root}\n"
-    assert fork.restored.processes == ("memory" if beside == "true" else "restarted")
-    assert (fork._record.info.restored.each[0]["how"], fork.read("README")) == ("memory", b"hello\n")
+    assert fork.restored.processes == ("memory" if kind in ("alone", "again") else "restarted")
+    assert fork._record.info.restored.each[0]["how"] == ("restarted" if kind == "restarted" else "memory")
+    assert fork.read("README") == b"hello\n"
 
 
 def test_a_veto_takes_a_server_back(ws):

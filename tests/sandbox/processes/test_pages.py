@@ -6,6 +6,7 @@ import os
 import random
 import shlex
 import sys
+import time
 
 import pytest
 import servers
@@ -104,6 +105,16 @@ def test_images_stay_within_their_budget_at_every_step(ws, run, monkeypatch):
         assert megabytes(ws, run) <= 45
     assert tell(run.fork()) == sums
     assert "no longer in the cache" in why_no_memory(ws._history.store, first)
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda file: file.write_bytes(bytes(file.stat().st_size))])
+def test_damage_to_an_image_does_not_pass_to_the_next(ws, run, damage):
+    assert why_no_memory(ws._history.store, run.head) is None
+    for file in ws._history.store.cache.directory.glob("overlay-*/images/**/pagemap-*"):
+        time.sleep(0.02)  # A tick of the clock that files have.
+        damage(file)
+    sums = tell(run, "write(heap, 5)")
+    assert tell(run.fork()) == sums
 
 
 def test_the_kernel_names_the_pages_that_were_written_or_dropped():

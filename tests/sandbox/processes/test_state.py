@@ -2,7 +2,9 @@
 
 import os
 import shlex
+import shutil
 import socket
+import subprocess
 import sys
 import time
 import urllib.request
@@ -10,7 +12,7 @@ import urllib.request
 import pytest
 import servers
 from servers import ask
-from support import until
+from support import need, until
 
 import shepherd as sp
 from shepherd.sandbox.checkpoint import processes
@@ -92,6 +94,25 @@ def test_a_failing_dump_is_not_tried_at_each_step(ws):
     first, second, third = children(), children(), children()
     assert (second - first, third - second) == (1, 1)
     assert "CRIU could not dump" in str(without_memory(ws._history.store, run.head))
+
+
+def test_a_dump_that_was_killed_loses_no_step_and_is_tried_again(ws, monkeypatch, tmp_path):
+    code = b"#include <signal.h>\nint main() { raise(SIGKILL); }"
+    subprocess.run([need(shutil.which("cc"), "a C compiler"), "-xc", "-", "-o", tmp_path / "criu"], input=code, check=True)
+    run = ws.open()
+    servers.start_python(run)
+    with monkeypatch.context() as patch:
+        patch.setenv("SHEPHERD_CRIU", str(tmp_path / "criu"))
+        assert ask(run) == "1 1"
+    fork = run.fork()
+    assert (ask(fork), fork._record.info.restored.why) == ("1 2", "CRIU could not dump them (it was killed by signal 9)")
+    assert (ask(run), ask(run.fork())) == ("2 2", "3 3")
+
+
+def test_a_budget_that_is_no_number_is_refused_before_a_command_runs(root, monkeypatch):
+    monkeypatch.setenv("SHEPHERD_IMAGES_MB", "1G")
+    with pytest.raises(sp.ShepherdError, match="SHEPHERD_IMAGES_MB"), sp.workspace(root) as ws:
+        ws.open().sh("true")
 
 
 def test_processes_that_share_something_come_back_together(ws):

@@ -23,6 +23,11 @@ from shepherd.trace.objects import load_record
 MAX_MEGABYTES = 8192
 
 
+def limit() -> int:
+    """The bytes that one project's images may take. A keeper enforces it, as it completes each."""
+    return limits.megabytes("SHEPHERD_IMAGES_MB", MAX_MEGABYTES << 20)
+
+
 class Images:
     def __init__(self, cache: str) -> None:
         self.directory = f"{cache}/images"
@@ -59,10 +64,6 @@ class Images:
             yield name, fd
         finally:
             os.close(fd)
-
-    def budget(self) -> int:
-        """In bytes. A keeper enforces it, as it completes an image."""
-        return limits.megabytes("SHEPHERD_IMAGES_MB", MAX_MEGABYTES << 20)
 
     @contextmanager
     def of(self, record: processes.Report) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -4,6 +4,7 @@ CRIU is the host's, and comes in by descriptors, so that it works whatever the r
 """
 
 import ctypes
+import errno
 import fcntl
 import os
 import select
@@ -18,11 +19,18 @@ from shepherd.sandbox.kernel import linux, procfs, spawning
 PROBE = "criu.kdat"  # What CRIU found out about the kernel. Finding it again takes 100 ms.
 _SECONDS, _DETACH = 300, 2
 _ENVIRONMENT = {"PATH": "/proc/none", "GNUTLS_NO_IMPLICIT_INIT": "1"}  # It runs no program of the run's, and needs no TLS.
+_KILLED = "it was killed by signal"
+_PASSING = (_KILLED, *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM)))
 _ALWAYS = "--unprivileged --no-default-config --manage-cgroups=ignore --file-locks -v1"
 
 
 class Failure(OSError):
     """CRIU could not do it. The text says why, in its words."""
+
+    @property
+    def is_passing(self) -> bool:
+        """Whether the cause lay with the machine, and not with the processes."""
+        return any(words in str(self) for words in _PASSING)
 
 
 def spawn_capable(argv: list[str], env: dict[str, str], fds: Sequence[int]) -> int:
@@ -93,12 +101,11 @@ def _wait(pid: int) -> int:
 
 
 def _reason(log: str, code: int) -> str:
-    errors = [
-        line.partition("): ")[2].replace("\t", "")
-        for line in log.splitlines()
-        if "Error (" in line and "rlimit: " not in line
-    ]
-    return "; ".join(errors[:2] or log.splitlines()[-1:])[:400] or f"it ended with code {code}"
+    if code < 0:
+        return f"{_KILLED} {-code}"
+    lines = [line for line in log.splitlines() if "rlimit: " not in line]
+    errors = [line.partition("): ")[2].replace("\t", "") for line in lines if "Error (" in line]
+    return "; ".join(errors[:2] or lines[-1:])[:400] or f"it ended with code {code}"
 
 
 @contextmanager

@@ -150,7 +150,7 @@ class Background:
         finally:
             if earlier:
                 fcntl.flock(earlier.image, fcntl.LOCK_UN)
-        self._unfinished, self._current = (job, notes), self._frozen
+        self._unfinished, self._current = (job, notes), self._frozen and not self._imager.may_do_better
         self._follow(job.image, notes)
         if not self._frozen:
             self._files = volatile.watch()

@@ -42,14 +42,27 @@ class Earlier(NamedTuple):
     image: int
     notes: Notes
 
+    def is_intact(self) -> bool:
+        """Whether it is as it was completed. Damage would pass to every later image."""
+        with suppress(OSError):
+            done = os.stat(NOTES, dir_fd=self.image).st_mtime_ns
+            files = _files(self.image)
+            return self.notes.get("sizes") == _sizes(files) and all(one.st_mtime_ns <= done for one in files.values())
+        return False
+
 
 class _Refusal(NamedTuple):
-    """CRIU failed on a part `times` in a row. It is tried again once its `shape` is another, from dump number `due`."""
+    """CRIU failed on a part `times` in a row.
+
+    It is tried again from dump number `due` if its `shape` is another, and from number `overdue` in any case.
+    """
 
     why: str
     shape: list[object]
     times: int
     due: int
+    overdue: int
+    is_passing: bool
 
 
 class Imager:
@@ -64,7 +77,7 @@ class Imager:
 
     def dump(self, job: Job, earlier: Earlier | None, described: list[dict[str, Any]], logs: list[str]) -> Notes:
         """Gives the `groups` that the image holds, and why each other process is `missing`."""
-        self._earlier = earlier
+        self._earlier = earlier if earlier and earlier.is_intact() else None
         self._dumps += 1
         self._described, self._logs = {one["pid"]: one for one in described}, logs
         parts = groups.parts(procfs.others(), logs)
@@ -77,14 +90,19 @@ class Imager:
             try:
                 done.append(self._store(job, Part().union(*group)))
             except criu.Failure as error:
-                culprits = {part: why for part in group if len(group) > 1 and (why := self._trial(job, part))}
-                for part, why in (culprits or dict.fromkeys(group, str(error))).items():
-                    missing[part] = self._refuse(part, f"CRIU could not dump them ({why})", time.monotonic() - began)
+                culprits = {part: own for part in group if len(group) > 1 and (own := self._trial(job, part))}
+                for part, failure in (culprits or dict.fromkeys(group, error)).items():
+                    missing[part] = self._refuse(part, failure, time.monotonic() - began)
                 todo += groups.joined([part for part in group if part not in missing], self._described)
             else:
                 for part in group:
                     self._refusals.pop(min(part), None)
         return {"groups": done, "missing": {pid: why for part, why in missing.items() for pid in part}}
+
+    @property
+    def may_do_better(self) -> bool:
+        """Whether another dump of the very same processes could hold more of them."""
+        return any(refusal.is_passing for refusal in self._refusals.values())
 
     def _why_not(self, job: Job, part: Part) -> str | None:
         if not job.tool:
@@ -97,20 +115,26 @@ class Imager:
                 name = os.fsdecode(procfs.read(f"{pid}/comm")).strip()
                 return f"{name} {what}, which an image cannot hold"
         refusal = self._refusals.get(min(part))
-        return refusal.why if refusal and (self._dumps < refusal.due or refusal.shape == _shape(part)) else None
+        if refusal and self._dumps < (refusal.overdue if refusal.shape == _shape(part) else refusal.due):
+            return refusal.why
+        return None
 
-    def _refuse(self, part: Part, why: str, seconds: float) -> str:
+    def _refuse(self, part: Part, failure: criu.Failure, seconds: float) -> str:
         """The more often a part has failed, and the longer that took, the more steps go by until its next try."""
         times = self._refusals[min(part)].times + 1 if min(part) in self._refusals else 1
-        self._refusals[min(part)] = _Refusal(why, _shape(part), times, self._dumps + 4 ** (times - 1) + int(20 * seconds))
+        why, steps = f"CRIU could not dump them ({failure})", 4 ** (times - 1) + int(20 * seconds)
+        soon, late = (min(times, 8),) * 2 if failure.is_passing else (steps, 8 * steps)
+        self._refusals[min(part)] = _Refusal(
+            why, _shape(part), times, self._dumps + soon, self._dumps + late, failure.is_passing
+        )
         return why
 
-    def _trial(self, job: Job, part: Part) -> str | None:
+    def _trial(self, job: Job, part: Part) -> criu.Failure | None:
         """Why a part cannot be dumped even by itself."""
         try:
             _remove(job.image, self._dump(job, part, [], lambda *_: [])["name"])
         except criu.Failure as error:
-            return str(error)
+            return error
         return None
 
     def _before(self, pids: Part, opened: ExitStack) -> tuple[int | None, list[int]]:
@@ -197,7 +221,8 @@ def _one_tree(pids: Part, hold: Callable[[], int]) -> Iterator[tuple[int, int | 
 def finish(job: Job, notes: Notes) -> None:
     """Write a new image's notes, which complete it, and make room for it."""
     with suppress(OSError):
-        _write(job.image, NOTES, marshal.dumps(notes | {"sizes": _sizes(job.image)}))
+        notes["sizes"] = _sizes(_files(job.image))
+        _write(job.image, NOTES, marshal.dumps(notes))
     room.make(job.cache, job.image, job.budget)
 
 
@@ -209,7 +234,7 @@ def abandon(image: int, error: OSError) -> None:
 
 
 def check(image: int, notes: Notes) -> None:
-    if notes["sizes"] != _sizes(image):  # CRIU would read on for ever at the end of a short file.
+    if notes["sizes"] != _sizes(_files(image)):  # CRIU would read on for ever at the end of a short file.
         raise criu.Failure("their image is damaged")
     if notes.get("user", os.geteuid()) != os.geteuid():
         raise criu.Failure("this run's commands have another user id")
@@ -252,11 +277,13 @@ def _end_all_but(kept: Collection[int]) -> None:
         time.sleep(0.001)
 
 
-def _sizes(image: int) -> dict[str, int]:
+def _files(image: int) -> dict[str, os.stat_result]:
     walk = os.fwalk(dir_fd=image)
-    return {
-        f"{top}/{name}": os.stat(name, dir_fd=fd).st_size for top, _, names, fd in walk for name in names if name != NOTES
-    }
+    return {f"{top}/{name}": os.stat(name, dir_fd=fd) for top, _, names, fd in walk for name in names if name != NOTES}
+
+
+def _sizes(files: dict[str, os.stat_result]) -> dict[str, int]:
+    return {path: found.st_size for path, found in files.items()}
 
 
 def _write(directory: int, name: str, data: bytes) -> None:

@@ -21,7 +21,7 @@ from shepherd.sandbox import janitor, limits, shell
 from shepherd.sandbox.base import MOVE_AT_MOST, Entrance, Sandbox
 from shepherd.sandbox.cache import budget, versions
 from shepherd.sandbox.cache.layers import Layers
-from shepherd.sandbox.checkpoint import processes, program
+from shepherd.sandbox.checkpoint import images, processes, program
 from shepherd.sandbox.checkpoint.images import Images, left_out
 from shepherd.sandbox.checkpoint.program import Missing, find_criu
 from shepherd.sandbox.keeper import stage
@@ -287,7 +287,7 @@ class Overlay(Sandbox):
                 return memory
         if not (report["same"] and mounted.image and self._images.has(mounted.image)):
             watched = [plan.root(self.start), "/tmp", self.command_environment(self.start.policy)["HOME"]]
-            job = {"criu": criu, "bash": self.bash(), "watched": watched, "barred": barred, "budget": self._images.budget()}
+            job = {"criu": criu, "bash": self.bash(), "watched": watched, "barred": barred, "budget": images.limit()}
             try:
                 with self._images.new() as (mounted.image, image), self._images.ways() as ways:
                     mounted.keeper.post("dump", [*ways, image], **job)
