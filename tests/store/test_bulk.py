@@ -72,6 +72,7 @@ def test_scans_and_layers_equal_those_made_without_c(store, tmp_path, monkeypatc
     rng, top = random.Random(seed), tmp_path / "top"
     monkeypatch.setattr(objects, "_EARLY_BYTES", 100_000)
     monkeypatch.setattr(checkout, "_AT_ONCE", 20)
+    monkeypatch.setattr(native, "_A_THREAD", 1)
     scanner = Scanner(str(top))
     for number, count in enumerate([400, 100, 5, 100]):
         disturb(rng, top, count)

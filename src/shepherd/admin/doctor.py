@@ -46,7 +46,8 @@ def examine(root: str, store: str | None) -> Iterator[Finding]:
         with workspace(ws.root, backend="copy", store=ws.root / "store", unenforced=True) as plain:
             yield _copy(plain)
             yield _caches(internal.history(plain).store)
-    yield large_trees()
+    if sys.platform == "linux":  # The library is built nowhere else.
+        yield large_trees()
     yield Finding("hard links", False, "a fork or a revert makes separate files of them", "Use symbolic links.")
     if refusal:
         remedy = "The overlay backend has it."

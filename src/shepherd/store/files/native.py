@@ -8,13 +8,16 @@ import os
 import struct
 from array import array
 from collections.abc import Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+from shepherd.store.threads import Threads
 from shepherd.trace.tree import Entry
 
 UNKNOWN = -1  # A signature that equals no other.
+_A_THREAD = 100  # Directories that are worth one.
 _STATUS = struct.Struct("7q")
 Status = tuple[int, int, int, int, int, int, int]  # signature, mode, size, mtime, ctime, uid, gid
 
@@ -73,6 +76,23 @@ def survey(directory: bytes) -> Listing:
     finally:
         c.release(address)
     return Listing(found[sizes[0] :].split(b"\0")[:-1], found[: sizes[0]])
+
+
+def survey_all(directories: Sequence[bytes]) -> dict[bytes, Listing]:
+    """On several processors. Those that cannot be listed are left out, and so are all if that would be no quicker."""
+    found: dict[bytes, Listing] = {}
+
+    def share(some: Sequence[bytes]) -> None:
+        for directory in some:
+            with suppress(OSError):
+                found[directory] = survey(directory)
+
+    count = min(len(directories) // _A_THREAD, os.cpu_count() or 1, 4)
+    if count > 1 and library():
+        with Threads(count, count) as threads:
+            for number in range(count):
+                threads.run(partial(share, directories[number::count]))
+    return found
 
 
 def read(directory: bytes, names: Sequence[bytes], sizes: Sequence[int]) -> list[bytes]:

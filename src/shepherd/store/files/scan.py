@@ -72,6 +72,7 @@ class Scanner:
         self._linked: set[bytes] = set()  # The inodes of those that have other names too.
         self._by_inode = any(name.startswith(b"/") for name in reread)
         self._next: Memory = {}
+        self._surveyed = {} if self._layer else native.survey_all(list(self.memory))
         self.count = 0
         try:
             entry = self._directory(self.path, os.lstat(self.path), Entry(tree.DIR, 0, beneath), 0)
@@ -120,7 +121,8 @@ class Scanner:
         known_beneath, result, known = self.memory.get(path) or (None, EMPTY, {})
         if known_beneath != beneath:
             result, known = beneath, {}
-        listing, prefix = native.survey(path), path if path.endswith(b"/") else path + b"/"
+        listing = self._surveyed.pop(path, None) or native.survey(path)
+        prefix = path if path.endswith(b"/") else path + b"/"
         if self.count + len(listing.names) > MAX_ENTRIES:
             raise self._refusal(f"There are more than {MAX_ENTRIES:,} files", path, "Do with fewer.")
         signatures = listing.signatures()
