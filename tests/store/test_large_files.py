@@ -113,13 +113,13 @@ def test_the_caches_keep_few_versions_and_every_step_can_be_forked(root, others)
         ws.open(name="run")
     for number in range(1, 6):
         with sp.workspace(root, backend="overlay") as ws:
-            ok(ws.get("run"), f"echo {number} >>log; touch /tmp/{number}")
+            ok(ws.get("run"), f"echo {number} >>log; mkdir -p /tmp/steps; touch /tmp/steps/{number}")
         assert copies(root) == (2 if others else 1)
     with sp.workspace(root, backend="overlay") as ws:
         for step in (3, 0, 5, 1):
             wanted = [str(step or "start"), *map(str, range(1, step + 1)), "hello"]
-            assert ok(ws.get("run").fork(at=step), "tail -1 log; ls /tmp | grep -x .; cat README").split() == wanted
-        assert ok(ws.open(), "tail -1 log; ls /tmp | grep -x . || true") == "start\n"
+            assert ok(ws.get("run").fork(at=step), "tail -1 log; ls /tmp/steps; cat README").split() == wanted
+        assert ok(ws.open(), "tail -1 log; ls /tmp/steps || true") == "start\n"
         assert not maintenance.check(ws._history.store, full=True).damage
 
 
