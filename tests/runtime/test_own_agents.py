@@ -107,3 +107,30 @@ def test_a_missing_key_ends_the_run_resumable(ws, monkeypatch):
     assert (run.status, run.error.cause) == ("failed", "OPENAI_API_KEY is not set.")
     with providers.serve(SCRIPT, monkeypatch):
         assert run.resume().wait().result == "Done."
+
+
+@slow
+def test_a_client_that_was_made_outside_the_body_is_recorded_too(ws, monkeypatch):
+    import anthropic
+    import openai
+
+    def asking(client, other):
+        @sp.task
+        async def ask() -> list[str]:
+            messages = [{"role": "user", "content": "Hi."}]
+            first = client.chat.completions.create(model="m", messages=messages).choices[0].message.content
+            return [
+                first,
+                (await other.messages.create(model="m", messages=messages, max_tokens=9)).content[0].text,
+                client.api_key,
+            ]
+
+        return ask
+
+    with providers.serve(["Hello."], monkeypatch) as server:
+        other = anthropic.AsyncAnthropic(default_headers={"anthropic-beta": "some-feature"})
+        run = ws.run(asking(openai.OpenAI(), other))
+        assert run.result == ["Hello.", "Hello.", "shepherd-gateway"], run.error
+        assert run.replay().head == run.head and server.requests[-1].headers["anthropic-beta"] == "some-feature"
+        assert "OPENAI_BASE_URL" in ws.run(asking(openai.OpenAI(api_key="another"), other)).error.hint
+        assert len(server.requests) == 2

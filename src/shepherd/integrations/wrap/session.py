@@ -48,7 +48,7 @@ class Session:
         self._run, self._driver, self._recorder = run, driver, driver.recorder
         self._private = private = dispatcher.session.backend.name == "overlay"
         self.key = key = listener.dummy_key(private=private)
-        self._console, self._passing = Console(key, stdout), Passing(self._vendors, self._ask)
+        self._console, self._passing = Console(key, stdout), Passing(self._vendors, self._ask, self._await_image)
         gateway = partial(server.serve, handle=self._passing.send, key=None if private else key)
         serve = partial(direct.serve, token=key, on_event=self._hooked) if self._sign_in else gateway
         self._ports = (
@@ -165,7 +165,6 @@ class Session:
             if not aside:
                 self._commit()
                 self._look_for_prompt(replace(request, body=asking.without_instructions(request.body)).as_recorded())
-            self._recorder.sandbox.look()  # Waits for the image, which would hold any reply that came during the dump.
             request = self._notes.insert(request)
             call, began, places = request.as_recorded(), time.monotonic(), dict(self._notes.places)
             self._steps.asking.add(key := self._recorder.intend(call, AGENT))
@@ -183,6 +182,11 @@ class Session:
                 self._steps.open.append(Open(call, outcome, key, self._answered - began))
 
         return request, answer
+
+    def _await_image(self) -> None:
+        """A process image would hold any reply that came while it was written."""
+        with self._recorder.turn:
+            self._recorder.sandbox.look()
 
     def _hear(self) -> None:
         """The agent is doing something. If that began right after the last step, the step may hold the start of it."""

@@ -27,8 +27,12 @@ Ask = Callable[[Request, Callable[[], bool]], tuple[Request, Answer]]
 
 
 class Passing:
-    def __init__(self, vendors: dict[str, upstream.Upstream], ask: Ask | None = None) -> None:
-        self._vendors, self._ask = vendors, ask
+    """`wait` returns once the client may be sent something. The provider is at work meanwhile."""
+
+    def __init__(
+        self, vendors: dict[str, upstream.Upstream], ask: Ask | None = None, wait: Callable[[], object] = lambda: None
+    ) -> None:
+        self._vendors, self._ask, self._wait = vendors, ask, wait
         direct = {pattern: None for vendor in vendors.values() for pattern in addresses.direct(vendor.base)}
         self._http = httpx2.Client(timeout=httpx2.Timeout(3600, connect=15), mounts=direct)
 
@@ -61,8 +65,10 @@ class Passing:
 
         try:
             with self._http.stream(incoming.method, url, headers=[*theirs, *ours.items()], content=data) as response:
+                self._wait()
                 _relay(response, incoming.client, read, settle)
         except (httpx2.HTTPError, httpx2.InvalidURL, h11.LocalProtocolError, RuntimeError) as error:
+            self._wait()
             reason = f"the connection to the provider failed ({type(error).__name__})"
             settle(replies.failed(f"{reason[0].upper()}{reason[1:]}.", "Check the network, and the base URL."))
             raise Refusal(502, reason) from error

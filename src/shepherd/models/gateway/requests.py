@@ -24,7 +24,7 @@ _PASSED = (
     "POST /v1/responses/compact",
     "GET /v1/models",
 )
-_FEATURES = ("anthropic-beta", "openai-beta")
+FEATURES = ("anthropic-beta", "openai-beta")
 _CODES = {400: "invalid_request", 403: "denied", 404: "not_found"}
 _MEDIA = ("image", "image_url", "input_image", "file", "input_file", "document", "input_audio")
 
@@ -77,7 +77,7 @@ class Request:
                 inner = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
                 level = [value for values in inner for value in values]
             if isinstance(body, dict) and not level:
-                return cls(provider, body, {name: headers[name] for name in _FEATURES if name in headers})
+                return cls(provider, body, {name: headers[name] for name in FEATURES if name in headers})
         raise Refusal(400, f"the body must be a JSON object, at most {MAX_DEPTH} levels deep")
 
     @property

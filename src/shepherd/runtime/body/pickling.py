@@ -6,11 +6,13 @@ goes as a token, and is the same object again when it comes back.
 
 import dataclasses
 import io
+import os
 import pickle
 import sys
 import sysconfig
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -24,6 +26,7 @@ from shepherd.runtime.tasks.task import Task
 from shepherd.trace.effects import ModelCall
 from shepherd.trace.outcomes import Reply
 
+_SDK_CLIENTS = {("openai", "OpenAI"), ("anthropic", "Anthropic")}
 _registry = threading.Lock()  # Cloudpickle keeps one list of the modules that go by value.
 
 
@@ -62,7 +65,23 @@ class _Outbound(_Pickler):
         if models.is_model(value):
             self._held[id(value)] = value
             return _DriversModel, (id(value), value.name)
+        if (type(value).__module__.partition(".")[0], type(value).__name__.removeprefix("Async")) in _SDK_CLIENTS:
+            return _made_anew(value), ()
         return super().reducer_override(value)
+
+
+def _made_anew(client: Any) -> Callable[[], Any]:
+    """An SDK's client in a global or an argument is made again in the body, where it gets the gateway and no key."""
+    from shepherd.models.gateway import requests, upstream
+
+    vendor = type(client).__module__.partition(".")[0]
+    key, url = f"{vendor.upper()}_API_KEY", f"{vendor.upper()}_BASE_URL"
+    usual = os.environ.get(key), (os.environ.get(url) or upstream.VENDORS[vendor]).rstrip("/")
+    if (client.api_key, str(client.base_url).rstrip("/")) != usual:
+        hint = f"Make it with neither, and set {key} and {url}. Its calls are then recorded."
+        raise ShepherdError(f"A body cannot be sent an {type(client).__name__} client with a key or a URL of its own.", hint)
+    features = {name: value for name, value in client.default_headers.items() if name.lower() in requests.FEATURES}
+    return partial(type(client), default_headers=features)
 
 
 def to_body(task: Task[..., Any], arguments: Any, held: dict[int, Any]) -> bytes:
