@@ -34,7 +34,7 @@ def loop(calls):
         )
         took = (time.perf_counter() - began) * 1000
         times.append([took, took - reply.timings["prompt_ms"] - reply.timings["predicted_ms"]])
-        messages += [{"role": "assistant", "content": reply.choices[0].message.content}, {"role": "user", "content": "More."}]
+        messages += [reply.choices[0].message, {"role": "user", "content": "More."}]
     return times[1:]  # The first pays for imports and connections.
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import pytest
 from support import need, until
 from wrapping import Shepherd, Terminal
 
+import shepherd as sp
 from shepherd.runtime import internal
 from shepherd.testing import call
 
@@ -171,3 +172,26 @@ def test_a_direct_agent_keeps_its_sign_in_out_of_the_store(name, ws, root, tmp_p
     assert "9876543210" in (tmp_path / "home" / path).read_text()
     kept = [file for top in (internal.history(ws).directory, caches) for file in top.rglob("*") if file.is_file()]
     assert kept and not [file for file in kept if TOKEN[:-10].encode() in file.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "words", ["claude -p {prompt}", "codex exec --skip-git-repo-check {prompt}"], ids=lambda one: one[:5]
+)
+def test_as_a_task_it_works_with_another_protocols_model_and_forks(words, ws, tmp_path, monkeypatch):
+    name, *rest = words.split()
+    with user_of(name, ws, tmp_path / "home") as shepherd:
+        for variable, value in (shepherd.server.environment | {"HOME": str(tmp_path / "home")}).items():
+            monkeypatch.setenv(variable, value)
+        run = ws.run(sp.agent([AGENTS / name, *rest]).options(model="openai-chat:other"), ws.repo(), "make-one")
+        assert (run.result, [one.path for one in run.changes()]) == ("All done.", ["one"]), run.error
+        fork = run.fork(at=3).say("make-two").resume().wait()
+        assert (fork.result, [one.path for one in fork.changes()]) == ("All done.", ["one", "two"]), fork.error
+        assert {one.body["model"] for one in shepherd.server.requests} == {"other"}
+
+
+def test_codex_with_its_default_model_has_tools_and_prompts(ws, tmp_path):
+    with user_of("codex", ws, tmp_path / "home", (".codex/config.toml", "")) as shepherd:
+        shepherd("wrap", "codex", "exec", "--skip-git-repo-check", "Say hello.")
+        assert "tools" not in shepherd.server.requests[0].body
+    run = ws.get("codex")
+    assert "exec" in [tool.name for tool in run.head.effect.tools] and [one.text for one in run.prompts] == ["Say hello."]

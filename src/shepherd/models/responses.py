@@ -113,6 +113,14 @@ def usage(data: Json | None) -> Usage:
     return Usage(wire.count(data, "input_tokens"), read, wire.count(data, "output_tokens"), written, None)
 
 
+def offered(body: Json) -> list[Json]:
+    """A request's tools. Codex lists them in an item of the input, with the plain ones in a namespace."""
+    items = body["input"] if isinstance(body.get("input"), list) else ()
+    more = [tool for item in items if item.get("type") == "additional_tools" for tool in item["tools"]]
+    more = [inner for tool in more for inner in (tool["tools"] if tool.get("name") == "functions" else [tool])]
+    return [*(body.get("tools") or ()), *more]
+
+
 def call(body: Json) -> ModelCall:
     """Any client's request, less its settings and its reasoning."""
     given = body.get("input") or []
@@ -126,10 +134,9 @@ def call(body: Json) -> ModelCall:
             turn = found.pop() if found and found[-1].role == "assistant" else Message("assistant")
             calls = [_tool_call(item)] if "call_id" in item else []
             found.append(replace(turn, text=turn.text + text, tool_calls=(*turn.tool_calls, *calls)))
-        elif item.get("role") in ("system", "developer") and not found:
+        elif kind == "message" and item.get("role") in ("system", "developer") and not found:
             system.append(text)
         elif kind == "message":
             found.append(Message("user", text, images=wire.images_of(item.get("content"))))
-    offered = body.get("tools") or ()
-    tools = [Tool(t.get("name", t["type"]), t.get("description") or "", t.get("parameters") or {}) for t in offered]
+    tools = [Tool(t.get("name", t["type"]), t.get("description") or "", t.get("parameters") or {}) for t in offered(body)]
     return ModelCall(f"{PROVIDER}:{body.get('model', '')}", found, "\n\n".join(system), tools)

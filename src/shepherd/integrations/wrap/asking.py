@@ -17,7 +17,7 @@ def without_instructions(body: Json) -> Json:
 
 
 def _is_system(message: object) -> bool:
-    return isinstance(message, dict) and message.get("role") in ("system", "developer")
+    return isinstance(message, dict) and message.get("role") in ("system", "developer") and "tools" not in message
 
 
 class Asking:

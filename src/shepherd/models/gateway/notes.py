@@ -44,7 +44,7 @@ class Notes:
 
     def is_aside(self, request: Request) -> bool:
         """Whether a request is apart from the agent's work, as one for a title is."""
-        return self.has_tools and not request.body.get("tools")
+        return self.has_tools and not request.offers_tools
 
     def insert(self, request: Request) -> Request:
         """The request with the notes among its messages. With none to add, the request itself."""
@@ -53,7 +53,7 @@ class Notes:
         if not (isinstance(messages, list) and messages and isinstance(messages[-1], dict)):
             return request
         aside = self.is_aside(request)
-        self.has_tools |= bool(request.body.get("tools"))
+        self.has_tools |= request.offers_tools
         due, end = [], _end_of_conversation(messages)
         for step, text in self._texts.items():
             if step not in self.places and not aside and end and _role(messages[end - 1]) != "assistant":

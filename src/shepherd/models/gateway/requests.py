@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from shepherd.models import responses
 from shepherd.models.remote import PROTOCOLS
 from shepherd.models.wire import Json
 from shepherd.trace.effects import ModelCall
@@ -24,7 +25,7 @@ _PASSED = (
     "POST /v1/responses/compact",
     "GET /v1/models",
 )
-FEATURES = ("anthropic-beta", "openai-beta")
+FEATURES = ("anthropic-beta", "openai-beta", "x-openai-internal-codex-responses-lite")
 _CODES = {400: "invalid_request", 403: "denied", 404: "not_found"}
 _MEDIA = ("image", "image_url", "input_image", "file", "input_file", "document", "input_audio")
 
@@ -83,6 +84,12 @@ class Request:
     @property
     def messages_key(self) -> str:
         return "input" if self.provider == "openai" else "messages"
+
+    @property
+    def offers_tools(self) -> bool:
+        with suppress(*MALFORMED):
+            return bool(responses.offered(self.body))
+        return bool(self.body.get("tools"))
 
     def call(self) -> ModelCall:
         """The request less its settings. Raises a `Refusal` if it is not in the protocol's form."""

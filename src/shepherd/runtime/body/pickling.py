@@ -103,7 +103,9 @@ def to_body(task: Task[..., Any], arguments: Any, held: dict[int, Any]) -> bytes
             finally:
                 if by_value:
                     cloudpickle.unregister_pickle_by_value(module)
-    hint = "A body runs in a process of its own. Reach locks, sockets and clients through an @sp.effect function."
+    hint = (
+        "A body runs in a process of its own. Make locks, sockets and agents in it, or reach them by an @sp.effect function."
+    )
     raise ShepherdError(f"The task {task.name} uses something that cannot be sent to it: {failure}.", hint)
 
 
