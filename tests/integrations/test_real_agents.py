@@ -179,7 +179,7 @@ def test_a_direct_agent_keeps_its_sign_in_out_of_the_store(name, ws, root, tmp_p
 )
 def test_as_a_task_it_works_with_another_protocols_model_and_forks(words, ws, tmp_path, monkeypatch):
     name, *rest = words.split()
-    with user_of(name, ws, tmp_path / "home") as shepherd:
+    with user_of(name, ws, tmp_path / "home", (".codex/config.toml", "")) as shepherd:
         for variable, value in (shepherd.server.environment | {"HOME": str(tmp_path / "home")}).items():
             monkeypatch.setenv(variable, value)
         run = ws.run(sp.agent([AGENTS / name, *rest]).options(model="openai-chat:other"), ws.repo(), "make-one")

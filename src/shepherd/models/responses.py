@@ -138,5 +138,5 @@ def call(body: Json) -> ModelCall:
             system.append(text)
         elif kind == "message":
             found.append(Message("user", text, images=wire.images_of(item.get("content"))))
-    tools = [Tool(t.get("name", t["type"]), t.get("description") or "", t.get("parameters") or {}) for t in offered(body)]
+    tools = [Tool(t.get("name") or t["type"], t.get("description") or "", t.get("parameters") or {}) for t in offered(body)]
     return ModelCall(f"{PROVIDER}:{body.get('model', '')}", found, "\n\n".join(system), tools)

@@ -74,14 +74,15 @@ def _made_anew(client: Any) -> Callable[[], Any]:
     """An SDK's client in a global or an argument is made again in the body, where it gets the gateway and no key."""
     from shepherd.models.gateway import requests, upstream
 
-    vendor = type(client).__module__.partition(".")[0]
+    kind: Callable[..., Any] = type(client)
+    vendor = kind.__module__.partition(".")[0]
     key, url = f"{vendor.upper()}_API_KEY", f"{vendor.upper()}_BASE_URL"
     usual = os.environ.get(key), (os.environ.get(url) or upstream.VENDORS[vendor]).rstrip("/")
     if (client.api_key, str(client.base_url).rstrip("/")) != usual:
         hint = f"Make it with neither, and set {key} and {url}. Its calls are then recorded."
-        raise ShepherdError(f"A body cannot be sent an {type(client).__name__} client with a key or a URL of its own.", hint)
+        raise ShepherdError(f"A body cannot be sent an {kind.__name__} client with a key or a URL of its own.", hint)
     features = {name: value for name, value in client.default_headers.items() if name.lower() in requests.FEATURES}
-    return partial(type(client), default_headers=features)
+    return partial(kind, default_headers=features)
 
 
 def to_body(task: Task[..., Any], arguments: Any, held: dict[int, Any]) -> bytes:

@@ -152,12 +152,15 @@ def prepared(argv: Sequence[str], root: str) -> list[str]:
 
 def unattended(argv: Sequence[str], model: str | None) -> tuple[list[str], dict[str, str]]:
     """The command line and the variables for a task's program, which has nobody to ask. `model` is its task's."""
-    if of(argv).name != "mini":
-        return list(argv), {}
-    provider, _, name = (model or "").partition(":")
-    # It does not start with no model's name, and stops at a model whose price it does not know.
-    own = {"MSWEA_MODEL_NAME": f"anthropic/{name}" if provider == "anthropic" else "openai/policy"}
-    return with_options(argv, ["--exit-immediately"]), own | {"MSWEA_COST_TRACKING": "ignore_errors"} if model else {}
+    agent, (provider, _, name) = of(argv).name, (model or "").partition(":")
+    if agent == "codex" and model:  # For its own models it has tools that no other protocol can carry.
+        return with_options(argv, codex_settings(f"model={json.dumps(name if provider == 'openai' else 'policy')}")), {}
+    if agent == "claude" and provider == "anthropic":  # It shapes a request for the model that it names.
+        return list(argv), {"ANTHROPIC_MODEL": name}
+    if agent == "mini":  # It needs a model's name, and stops at one whose price it does not know.
+        own = {"MSWEA_MODEL_NAME": f"anthropic/{name}" if provider == "anthropic" else "openai/policy"}
+        return with_options(argv, ["--exit-immediately"]), own | {"MSWEA_COST_TRACKING": "ignore_errors"} if model else {}
+    return list(argv), {}
 
 
 def pointed(argv: Sequence[str], env: dict[str, str], gateway: str) -> tuple[list[str], dict[str, str]]:

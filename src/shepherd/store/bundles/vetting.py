@@ -112,6 +112,7 @@ class Vetting:
             _require(spec is None or all(_fits(spec[key], hint) for key, hint in _SPEC.items()), "a task is malformed")
         programs = [spec["agent"] for spec in (start.task, info.get("task")) if spec and spec.get("agent")]
         _require(all(one["argv"] and _fits(one["argv"] + one["home"], list[str]) for one in programs), "a task is malformed")
+        _require(all(_fits([*one["env"], *one["env"].values()], list[str]) for one in programs), "a task is malformed")
         asks = [f"network access to {ascii(', '.join(start.policy.hosts))[1:-1]}"] if start.policy.hosts else []
         # A wrapped agent's installation on this machine is shown to the run, and its model calls use the user's key.
         asks += [f"running the agent {program!a}" for program in start.agent[:1]]
