@@ -29,8 +29,13 @@ def write(one, pages):
         one[page * P + rng.randrange(P)] ^= 1
 def protect(one, how):
     libc.mprotect(ctypes.byref(ctypes.c_char.from_buffer(one)), len(one), how)
-heap = region(int(20e6) // P)
-regions, hidden, children = [heap], [], []
+def rotate(one, size=2**21):
+    start = -(-ctypes.addressof(ctypes.c_char.from_buffer(one)) // size) * size
+    for old, new in ((0, 2), (1, 0), (2, 1)):
+        assert libc.mremap(*map(ctypes.c_long, (start + old * size, size, size, 3, start + new * size))) != -1
+    libc.mmap(*map(ctypes.c_long, (start + 2 * size, size, 3, mmap.MAP_PRIVATE | mmap.MAP_ANON | 0x10, -1, 0)))
+heap, tables = region(int(18e6) // P), region(2**23 // P)
+regions, hidden, children = [heap, tables], [], []
 while True:
     for line in open("in").read().splitlines():
         for one in hidden:
@@ -52,7 +57,8 @@ CHANGES = [
     "regions.append(region(8, fd=os.open(sys.executable, 0)))",
     "fd = os.memfd_create('m'); os.truncate(fd, 50 * P); regions.append(region(50, mmap.MAP_SHARED, fd))",
     "regions.append(region(20)); hidden.append(regions[-1])",
-    "regions[1:] = [one for one in regions[1:] if one in hidden or rng.random() < 0.5]",
+    "rotate(tables)",
+    "regions[2:] = [one for one in regions[2:] if one in hidden or rng.random() < 0.5]",
     "children.append(os.fork() or signal.pause())",
     "while children: os.kill(children[-1], 9); os.waitpid(children.pop(), 0)",
     "os.readv(os.open('README', 0), [memoryview(heap)[rng.randrange(4000) * P :]])",
@@ -93,16 +99,16 @@ def test_images_grow_by_what_changed(ws, run):
     tell(run, "regions.append(region(2000, mmap.MAP_SHARED)); open('/dev/shm/file', 'wb').write(b'x' * 2**23)")
     first = megabytes(ws, run)
     for _ in range(5):
-        tell(run, "write(heap, 2**20 // P); write(regions[1], 2**20 // P)")
+        tell(run, "write(heap, 2**20 // P); write(regions[-1], 2**20 // P)")
     assert 10 <= megabytes(ws, run) - first < 15
 
 
 def test_images_stay_within_their_budget_at_every_step(ws, run, monkeypatch):
-    monkeypatch.setenv("SHEPHERD_IMAGES_MB", "45")
+    monkeypatch.setenv("SHEPHERD_IMAGES_MB", "55")
     first = run.head
     for _ in range(8):
         sums = tell(run, "write(heap, 2**22 // P * 2)")
-        assert megabytes(ws, run) <= 45
+        assert megabytes(ws, run) <= 55
     assert tell(run.fork()) == sums
     assert "no longer in the cache" in why_no_memory(ws._history.store, first)
 
@@ -122,11 +128,11 @@ def test_the_kernel_names_the_pages_that_were_written_or_dropped():
         pytest.skip("this kernel has no soft-dirty marks")
     size = mmap.PAGESIZE
     heap = mmap.mmap(-1, 64 * size, mmap.MAP_PRIVATE)
-    heap.madvise(mmap.MADV_NOHUGEPAGE)
+    heap.madvise(mmap.MADV_DONTDUMP)  # So it is a region by itself.
     heap.write(b"x" * len(heap))
     first = ctypes.addressof(ctypes.c_char.from_buffer(heap)) // size
-    memory.track(os.getpid())
+    tracking = memory.Tracking(os.getpid())
     heap[3 * size] = 0
     heap.madvise(mmap.MADV_DONTNEED, 9 * size, size)
     assert heap[9 * size] == 0
-    assert list(memory.written(os.getpid(), [range(first, first + 64)])) == [first + 3, first + 9]
+    assert list(tracking.written([range(first, first + 64)])) == [first + 3, first + 9]

@@ -2,8 +2,10 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import compress
@@ -37,15 +39,31 @@ def can_track(pid: int) -> bool:
     return not any(link.endswith("/clear_refs") for _, link, _ in procfs.descriptors(pid))
 
 
-def track(pid: int) -> None:
-    with open(f"/proc/{pid}/clear_refs", "wb", buffering=0) as file:
-        file.write(b"4")
+def _regions(pid: int) -> set[tuple[int, int]]:
+    found = re.findall(rb"^(\w+)-(\w+) ", procfs.read(f"{pid}/maps"), re.MULTILINE)
+    return {(int(start, 16) // mmap.PAGESIZE, int(stop, 16) // mmap.PAGESIZE) for start, stop in found}
 
 
-def written(pid: int, spans: Iterable[range]) -> Iterator[int]:
-    """The numbers of those pages that may have changed since `track`. One that was dropped and read again is shared."""
-    with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as file:
-        for span in spans:
-            entries = memoryview(os.pread(file.fileno(), 8 * len(span), 8 * span.start)).cast("Q")
-            is_whole = len(entries) == len(span)
-            yield from compress(span, [entry & _BITS != _UNWRITTEN for entry in entries]) if is_whole else span
+class Tracking:
+    """Which pages of a process change from now on. Here an address is counted in pages."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._regions = pid, _regions(pid)
+        with open(f"/proc/{pid}/clear_refs", "wb", buffering=0) as file:
+            file.write(b"4")
+
+    def written(self, spans: Iterable[range]) -> Iterator[int]:
+        """Those that may have. Two kinds get no mark.
+
+        A page that was dropped and read again is the kernel's shared page of zeros. And `mremap` moves whole tables of
+        pages as they are, which shows only in a region with new bounds.
+        """
+        new = sorted(_regions(self._pid) - self._regions)
+        with open(f"/proc/{self._pid}/pagemap", "rb", buffering=0) as file:
+            for span in spans:
+                entries = memoryview(os.pread(file.fileno(), 8 * len(span), 8 * span.start)).cast("Q")
+                below = bisect_left(new, (span.stop, 0))
+                if len(entries) != len(span) or (below and new[below - 1][1] > span.start):
+                    yield from span
+                else:
+                    yield from compress(span, [entry & _BITS != _UNWRITTEN for entry in entries])

@@ -12,7 +12,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from itertools import chain, compress, count, repeat
+from itertools import chain, compress, count, islice, repeat
 from typing import NamedTuple
 
 from shepherd.sandbox.keeper.storage import pagemap
@@ -22,6 +22,7 @@ from shepherd.sandbox.kernel import memory, procfs
 _DEEPEST = 32  # Levels. A restore reads the pagemap of each.
 _CHUNK = 64  # Pages that are read at once, and compared while the processor's cache has them.
 _TRACKED = 4096  # Pages. In a smaller process, to compare them all costs about as much as the faults that tracking causes.
+_SAMPLED = 61  # One in so many pages is compared even with no mark.
 _SHIFT = 48  # A page's place is its level, and below that its offset in the level's file.
 _NOWHERE = -1
 _MOST_LINKS = 30_000  # Filesystems have a limit.
@@ -58,7 +59,7 @@ def discard(folder: int, numbers: Iterable[int]) -> None:
 
 class Packer:
     def __init__(self) -> None:
-        self._tracked: dict[str, object] = {}  # For each process, its start and its levels when its marks were reset.
+        self._tracked: dict[str, tuple[object, memory.Tracking]] = {}  # Each process's, with its `_mark` as that began.
 
     def pack(self, folder: int, earlier: int | None, discarded: list[int], room: float) -> list[int]:
         """Rewrite a new dump, to take at most `room` bytes if it can. Gives the numbers that the next one may discard."""
@@ -80,7 +81,7 @@ class Packer:
         return [listed.number for owner, listed in maps.items() if owner.isdigit()]
 
     def _pack(self, folder: int, earlier: int | None, owner: str, listed: Pagemap, is_written: bool, waste: float) -> None:
-        mark = self._tracked.pop(owner, None)
+        mark, tracking = self._tracked.pop(owner, (None, None))
         can_track = owner.isdigit() and sum(map(len, listed.spans)) >= _TRACKED and memory.can_track(int(owner))
         with ExitStack() as opened:
             levels = [] if earlier is None else list(_levels(earlier, owner, opened))
@@ -89,11 +90,10 @@ class Packer:
             else:
                 read = _from_file(folder, listed, opened) if is_written else _from_process(int(owner))
                 is_tracked = can_track and mark == _mark(owner, levels)
-                _Delta(owner, listed, levels, read, is_tracked).write(folder, earlier, waste)
+                _Delta(owner, listed, levels, read, tracking if is_tracked else None).write(folder, earlier, waste)
             if can_track:
                 with suppress(OSError):
-                    memory.track(int(owner))
-                    self._tracked[owner] = _mark(owner, list(_levels(folder, owner, opened)))
+                    self._tracked[owner] = _mark(owner, list(_levels(folder, owner, opened))), memory.Tracking(int(owner))
 
 
 def _mark(pid: str, levels: list[_Level]) -> object:
@@ -149,15 +149,16 @@ def _adopt(folder: int, owner: str, listed: Pagemap) -> None:
 class _Delta:
     """One owner's pages, against the levels of the image before."""
 
-    def __init__(self, owner: str, listed: Pagemap, levels: list[_Level], read: _Reader, is_tracked: bool) -> None:
+    def __init__(
+        self, owner: str, listed: Pagemap, levels: list[_Level], read: _Reader, tracking: memory.Tracking | None
+    ) -> None:
         self._owner, self._listed, self._levels, self._read = owner, listed, levels, read
         self._buffer = bytearray(_CHUNK * PAGE)
         self._places: dict[int, int] = {}  # For each address, the newest level's page, unless that is outdated.
         for depth, level in reversed(list(enumerate(levels))):
             self._places.update(zip(level.addresses, count(depth << _SHIFT, PAGE)))
-        if levels:
-            suspects = pagemap.spans(memory.written(int(owner), listed.spans)) if is_tracked else listed.spans
-            self._compare(suspects, mmap.MAP_SHARED if is_tracked else mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        if levels and not (tracking and self._compare_marked(tracking)):
+            self._compare(listed.spans, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         self._depths = [place >> _SHIFT for place in map(self._places.get, chain(*listed.spans), repeat(_NOWHERE))]
 
     def _chunks(self, spans: Iterable[range]) -> Iterator[tuple[range, memoryview]]:
@@ -166,6 +167,16 @@ class _Delta:
             for chunk in pagemap.split(span, _CHUNK):
                 self._read(chunk.start, filled := view[: PAGE * len(chunk)])
                 yield chunk, filled
+
+    def _compare_marked(self, tracking: memory.Tracking) -> bool:
+        """Tells whether the marks hold. A sample of the other pages shows if any were moved, or the marks reset."""
+        marked = list(tracking.written(self._listed.spans))
+        sample, known = set(islice(chain(*self._listed.spans), 0, None, _SAMPLED)).difference(marked), len(self._places)
+        self._compare(pagemap.spans(sorted(sample)), mmap.MAP_SHARED)
+        if len(self._places) < known:
+            return False
+        self._compare(pagemap.spans(marked), mmap.MAP_SHARED)
+        return True
 
     def _compare(self, spans: Iterable[range], flags: int) -> None:
         places, is_at = self._places, self._buffer.startswith
