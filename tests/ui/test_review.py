@@ -39,7 +39,7 @@ def run(ws):
 
 
 def test_steps_stand_under_their_prompts_and_runs_can_be_filtered(ws, run, server, page, expect):
-    ws.open(name="unrelated")
+    ws.run(job.options(name="unrelated", tags={"seed": 7}, model=Scripted(["No."])), ws.repo(), "Other")
     page.goto(f"{server.url}#{run.id}?view=Prompts")
     expect(page.locator("#prompt")).to_have_text("Prompt 2 of 2Charge a fee")
     later, earlier = page.locator(".prompt").nth(0), page.locator(".prompt").nth(1)
@@ -55,6 +55,8 @@ def test_steps_stand_under_their_prompts_and_runs_can_be_filtered(ws, run, serve
     expect(page.locator("#runs button")).to_have_count(1)
     expect(page.locator("#runs button")).to_contain_text("Add a total")
     expect(page.locator("#runs time")).to_have_text(["just now"])
+    page.get_by_label("Filter runs").fill("seed=7")
+    expect(page.locator("#runs button b")).to_have_text(["unrelated"])
 
 
 def test_search_and_going_to_a_step(run, server, page, expect):
@@ -171,9 +173,44 @@ def test_chosen_files_are_applied_and_a_conflict_shows_both_versions(ws, root, s
     assert (root / "bb").exists() and all(word in (root / "README").read_text() for word in ("<<<<<<<", "mine", "theirs"))
 
 
+def test_output_has_its_colours_and_git_s_own_files_are_only_counted(ws, server, page, expect):
+    ws.open().sh(r"git init -q; touch new; printf '\033[1;31mFAILED\033[0m \033[8;38;5;0mhidden\033[m\033[2J\r\n'")
+    page.goto(server.url)
+    expect(page.locator("#panel pre").nth(1)).to_have_text(r"FAILED hidden\x1b[2J")
+    expect(page.locator("#panel pre span")).to_have_text(["FAILED"])
+    expect(page.locator("#panel pre span")).to_have_css("color", "rgb(174, 36, 40)")
+    expect(page.locator("#panel .path")).to_have_text(["new"])
+    expect(page.locator("#panel")).to_contain_text("files in .git")
+
+
+def test_a_revert_says_what_it_undid_outside_and_a_failed_run_what_to_do(ws, server, page, expect, press):
+    @sp.effect(undo=lambda result: None)
+    def announce() -> None:
+        """Tell everyone."""
+
+    @sp.effect
+    def mail() -> None:
+        """Write to someone."""
+
+    def fail(request):
+        raise sp.ShepherdError("No credit.", "Pay, and resume.")
+
+    run = ws.run(
+        job.options(model=Scripted([[call("announce"), call("mail")], fail]), tools=[announce, mail]), ws.repo(), "Go"
+    )
+    page.goto(f"{server.url}#{run.id}/{run.trace[0].id}")
+    expect(page.locator("#doing")).to_have_text("At step 3. Pay, and resume.")
+    press("Revert job to here")
+    expect(page.locator("dialog")).to_contain_text("calls the undo")
+    press("Revert")
+    expect(page.get_by_role("status")).to_contain_text("there is no undo: mail at step 3")
+    expect(page.get_by_role("status")).to_contain_text("`announce()`, was undone")
+
+
 def test_undo_redo_and_sync(run, root, server, page, expect, press):
     run.apply()
     page.goto(server.url)
+    expect(page.get_by_role("button", name="Redo")).to_be_disabled()
     press("Undo")
     expect(page.locator("dialog blockquote")).to_have_text("Charge a fee")
     press("Undo")
@@ -239,7 +276,11 @@ def test_a_wrapped_run(ws, root, server, page, expect, press):
     page.keyboard.press("/")
     page.keyboard.type("out5")
     page.get_by_role("button").filter(has_text="tool result").click()
-    expect(page.locator("#panel pre").first).to_have_text("<b>out5")
+    expect(page.locator("#panel pre")).to_have_text(["Done.", "<b>out5"])
+    page.keyboard.press("k")  # The step that ran the command has its output too.
+    expect(page.locator("h3:text('result of bash') + pre")).to_have_text("<b>out5")
+    press("Fork from here", "Fork")
+    expect(page.locator("#doing")).to_contain_text(f"shepherd resume {ws.runs()[1].name}")
     page.goto(f"{server.url}#?view=Files&path=log&mode=blame")
     expect(page.locator("td.author")).to_contain_text("Write the log")
     press("Apply", "Apply")

@@ -66,6 +66,8 @@ def _beginnings(trace: Sequence[Commit]) -> Iterator[tuple[str, int]]:
 
 
 def _of_task(task: dict[str, Any]) -> str:
+    if task.get("agent") and (prompt := task["arguments"].get("prompt")):
+        return str(prompt)
     arguments = summary.plain_arguments(task["arguments"])
     return "\n".join(filter(None, [task.get("instruction") or task["name"], arguments]))
 

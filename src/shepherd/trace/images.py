@@ -221,6 +221,13 @@ def resolved(data: Any, by: Callable[[Image], Any] = lambda image: image) -> Any
     return replaced(data, by_id(data), by)
 
 
+def in_words(data: Any, name: Callable[[Image], str]) -> Any:
+    """`data` with a name for each image. A list of only texts and images, as an MCP tool gives, becomes one text."""
+    named = resolved(data, name)
+    is_prose = by_id(data) and isinstance(named, list) and all(isinstance(part, str) for part in named)
+    return "\n".join(named) if is_prose else named
+
+
 def attached(data: Any, source: Source) -> Any:
     """A copy of a step's value that has been through plain JSON, with its references made anew."""
     ids = (oid for oid in _mentions(data) if isinstance(oid, str) and is_id(oid) and source.has(oid))

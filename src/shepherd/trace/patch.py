@@ -18,13 +18,17 @@ _ESCAPES = {"\t": "\\t", "\n": "\\n", '"': '\\"', "\\": "\\\\"}
 _LENGTHS = ascii_letters.swapcase()  # How a line of a binary patch says that it holds 1 to 52 bytes.
 
 
+def is_in_git(path: str) -> bool:
+    return ".git" in path.lower().split("/")
+
+
 def patch(source: Source, change: Change, binary: bool) -> str:
     """One path's diff. It is empty for what Git cannot hold: a directory, a FIFO, a mode other than `+x`, a `.git`.
 
     Without `binary` it is only for reading: a binary file is named, and bytes that are not UTF-8 are escaped.
     """
     old, new = _held(change.before), _held(change.after)
-    if ".git" in change.path.lower().split("/"):
+    if is_in_git(change.path):
         return ""
     pairs = [(old, None), (None, new)] if old and new and old.kind != new.kind else [(old, new)]
     return "".join(text for pair in pairs for text in _file(source, change.path, *pair, binary))

@@ -149,9 +149,7 @@ def sections(commit: Commit, limit: int) -> list[tuple[str, str]]:
     elif isinstance(effect, WriteFile) and isinstance(outcome, Failed) and isinstance(effect.content, str):
         found.append(("content", effect.content))
     elif isinstance(effect, ModelCall):
-        for message in _sent(commit):
-            text = "\n".join([*(mention(image.id) for image in message.images), message.text])
-            found.append(("prompt" if message.role == "user" else "tool result", text))
+        found += [("prompt" if message.role == "user" else "tool result", said(message)) for message in sent(commit)]
     elif arguments := getattr(effect, "arguments", None):
         found.append(("arguments", plain_arguments(arguments)))
     if isinstance(outcome, ShellResult):
@@ -165,15 +163,23 @@ def sections(commit: Commit, limit: int) -> list[tuple[str, str]]:
         found.append(("returned", text_of(outcome.value)))
     elif isinstance(outcome, Failed):
         found.append((trouble(outcome), f"{outcome.message if outcome.denied else outcome}\n{outcome.hint}"))
-    return [(title, text.rstrip("\n")) for title, text in found if text.strip()]
+    return [(title, text.rstrip("\r\n")) for title, text in found if text.strip()]
 
 
-def _sent(commit: Commit) -> list[Message]:
-    """What a model call added to its conversation, where no other step has it: in any loop but the built-in agent's."""
+def is_own_loop(commit: Commit) -> bool:
+    """Whether a step is a model call of any loop but the built-in agent's, so that no other step has its messages."""
     effect, by = commit.effect, origin(commit)
-    if isinstance(effect, ModelCall) and (effect.purpose == "ask" or by.frame is None or by.relayed):
-        return Conversation.of(effect.messages).unanswered()
-    return []
+    return isinstance(effect, ModelCall) and bool(effect.purpose == "ask" or by.frame is None or by.relayed)
+
+
+def sent(commit: Commit) -> list[Message]:
+    """What such a call added to its conversation."""
+    effect = commit.effect
+    return Conversation.of(effect.messages).unanswered() if isinstance(effect, ModelCall) and is_own_loop(commit) else []
+
+
+def said(message: Message) -> str:
+    return "\n".join([*(mention(image.id) for image in message.images), message.text]).rstrip("\n")
 
 
 def _picture_read(outcome: object) -> str | None:
@@ -184,7 +190,7 @@ def _picture_read(outcome: object) -> str | None:
 def pictures(commit: Commit) -> list[str]:
     """The ids of the images that a step's sections `mention`."""
     held = [oid for part in ("effect", "outcome") for oid in data(commit)[part].get("images", ())]
-    held += [image.id for message in _sent(commit) for image in message.images]
+    held += [image.id for message in sent(commit) for image in message.images]
     return list(dict.fromkeys(filter(None, [*held, _picture_read(commit.outcome)])))
 
 
@@ -193,7 +199,7 @@ def mention(image: str) -> str:
 
 
 def text_of(value: Any) -> str:
-    value = images.resolved(value, lambda image: mention(image.id))
+    value = images.in_words(value, lambda image: mention(image.id))
     return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
 
 

@@ -6,18 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from shepherd.errors import ShepherdError
-from shepherd.history import contact
 from shepherd.runtime import internal
 from shepherd.runtime.run import Run
 from shepherd.runtime.workspace import Workspace
-from shepherd.trace.commit import Commit
 from shepherd.ui.content import Json
 from shepherd.ui.plans import Plan
 from shepherd.ui.previews import Previews
 from shepherd.ui.reading import Reading
 
 ROUTES = {"runs", "facts", "changes", "compare", "rows", "place", "neighbour", "outline", "prompts", "span"}
-ROUTES |= {"step", "browse", "blame", "history", "search"}
+ROUTES |= {"step", "results", "browse", "blame", "history", "search"}
 ROUTES |= {"say", "fork", "revert", "resume", "pause", "stop", "preview", "unpreview", "bisect"}
 ROUTES |= {"plan", "apply", "unapply", "undo", "redo", "sync"}
 
@@ -57,8 +55,8 @@ class Api(Reading):
 
     def fork(self, run: str, ref: str, name: str, text: str, resume: bool) -> Json:
         source, commit = self._ws.get(run), self._ws.commit(ref)
-        with self._steered(source.fork(commit, name.strip() or None).id) as fork:
-            warnings = [_not_undone(source.trace, commit)]
+        with _warnings() as said, self._steered(source.fork(commit, name.strip() or None).id) as fork:
+            warnings = [said["warning"]]
             if text.strip():
                 fork.say(text)
             if resume and fork.status == "paused":
@@ -146,8 +144,3 @@ def _warnings() -> Iterator[Json]:
         yield said
     finally:
         logger.removeFilter(note)
-
-
-def _not_undone(trace: Sequence[Commit], to: Commit) -> str:
-    hosts = contact.left_behind(trace, to)
-    return f"Later steps reached {', '.join(hosts)}. That cannot be undone." if hosts else ""

@@ -12,7 +12,7 @@ from shepherd.store.store import Store
 from shepherd.trace import images, lines, summary, tree
 from shepherd.trace.changes import Change
 from shepherd.trace.commit import Commit, state, work_tree
-from shepherd.trace.objects import is_id
+from shepherd.trace.objects import Blob, is_id
 from shepherd.trace.tree import Entry
 
 OUTPUT, TEXT, _FILES, _ENTRIES, _IMAGE = 200_000, 2_000_000, 300, 2000, 20_000_000
@@ -31,6 +31,22 @@ def sections(commit: Commit) -> list[tuple[str, str, list[str]]]:
         mentioned = sorted((mention for mention in pictures if mention in text), key=text.index)
         found.append((title, text[: 2 * OUTPUT], [pictures[mention] for mention in mentioned]))
     return found
+
+
+def results(commit: Commit, later: Sequence[Commit]) -> list[tuple[str, str, list[str]]]:
+    """The answers to a reply's tool calls, as sections, from the first of the `later` requests that has any."""
+    names = {call.id: call.name for call in getattr(commit.outcome, "tool_calls", ())}
+    for step in later:
+        if answers := [message for message in summary.sent(step) if message.role == "tool" and message.call_id in names]:
+            return [
+                (
+                    f"result of {names[one.call_id or '']}",
+                    Blob(summary.said(one)).excerpt(OUTPUT),
+                    [i.id for i in one.images],
+                )
+                for one in answers
+            ]
+    return []
 
 
 def background(store: Store, commit: Commit) -> Json:

@@ -12,13 +12,15 @@ from shepherd.runtime import internal
 from shepherd.runtime.workspace import Workspace
 from shepherd.sandbox.checkpoint.images import why_no_memory
 from shepherd.store.runs import APPLIED, RunRecord
-from shepherd.trace import summary
+from shepherd.trace import patch, summary
+from shepherd.trace.outcomes import Reply
 from shepherd.ui import content, plans
 from shepherd.ui.content import Json
 from shepherd.ui.graph import Graph
 from shepherd.ui.search import Search
 
 _ROWS, _HITS, _LINE, _PROMPT = 500, 100, 300, 10_000
+_LATER = 50  # Steps. An agent makes other calls meanwhile, as for its subagents.
 
 
 class Reading:
@@ -38,6 +40,8 @@ class Reading:
         return about | {
             "origin": reports.origin(about),
             "doing": self._doing(row, about["status"]),
+            "undone": bool(row.info.undone),
+            "compensates": bool(row.info.undoable),
             **self._at_head(row),
         }
 
@@ -186,13 +190,22 @@ class Reading:
 
     def step(self, ref: str) -> Json:
         store, commit = self._history.store, self._ws.commit(ref)
+        files = [change for change in commit.changes if not patch.is_in_git(change.path)]
         return content.brief(commit) | {
             "time": commit.time,
             "facts": reports.step_facts(store, commit, why_no_memory(store, commit)),
             "sections": content.sections(commit),
-            **content.changes(store, commit.changes),
+            "awaits": isinstance(commit.outcome, Reply) and bool(commit.outcome.tool_calls) and summary.is_own_loop(commit),
+            "git": len(commit.changes) - len(files),
+            **content.changes(store, files),
             **content.background(store, commit),
         }
+
+    def results(self, run: str, ref: str) -> Json:
+        """What came of a step's tool calls, where only a later model call has that."""
+        commit, trace = self._ws.commit(ref), self._trace(run)
+        is_ours = trace[commit.step : commit.step + 1] == [commit]
+        return {"sections": content.results(commit, trace[commit.step + 1 : commit.step + _LATER] if is_ours else ())}
 
     def browse(self, ref: str, path: str) -> Json:
         commit = self._ws.commit(ref)

@@ -71,7 +71,7 @@ def opening(spec: Mapping[str, Any]) -> Message:
 def set_apart(data: Any) -> tuple[Any, list[Image]]:
     """`data` with a number in the place of each image, and the images."""
     shown = list(images.by_id(data).values())
-    return images.resolved(data, lambda image: f"[image {shown.index(image) + 1}]"), shown
+    return images.in_words(data, lambda image: f"[image {shown.index(image) + 1}]"), shown
 
 
 def _argument(value: Any) -> str:

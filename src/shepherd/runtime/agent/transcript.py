@@ -55,8 +55,7 @@ def result(commit: Commit) -> Message:
             outcome = Failed.of(error)
     elif isinstance(outcome, Returned):
         value, shown = tools.set_apart(outcome.value)
-        is_prose = shown and isinstance(value, list) and all(isinstance(part, str) for part in value)
-        outcome = Returned("\n".join(value) if is_prose else value)
+        outcome = Returned(value)
     text = Blob(render(outcome)).excerpt(2 * _SHOWN) if kind(commit) == McpCall.kind else render(outcome)
     return Message("tool", text, is_error=isinstance(outcome, Failed), images=shown)
 

@@ -137,6 +137,7 @@ class Branching(Steps, Lifecycle):
         (lock := self._history.store.lock(name)).acquire()
         with ExitStack() as cleanup:
             cleanup.callback(lock.release, remove=True)
-            fork = self._branch(self._record, commit, name, lambda info: info._replace(throwaway=True))
+            session, marked = self._dispatcher.session, lambda info: info._replace(throwaway=True)
+            fork = self._handle(creating.branch(session, self._record, commit, name, "fork", marked))
             cleanup.callback(fork._drop)
             yield fork

@@ -59,7 +59,8 @@ export function revert(step) {
   const run = ownerOf(step);
   const submit = async () => done(await ask("revert", { run: run.id, ref: step.id }), `${run.name} is at step ${step.step}.`, run.id);
   form({ title: `Revert ${run.name} to step ${step.step}?`, verb: "Revert", submit },
-    h("p", "Its files, conversation and processes become as they were then. The steps that it leaves stay in the graph, so this can be undone."));
+    h("p", "Its files, conversation and processes become as they were then. The steps that it leaves stay in the graph, so this can be undone."),
+    run.compensates && h("p.notice", "It also calls the undo of each function call that it leaves. Going forward again does not repeat those calls."));
 }
 
 export function unapply(run) {

@@ -66,6 +66,21 @@ export function codeOf(pieces, spans = []) {
   });
 }
 
+const TERMINAL = ["dim", "red", "green", "amber", "blue", "violet", "teal"], MOST_CODES = 5000;
+
+/** A program's output in the colours that it asked a terminal for. No code can hide text, and all others stay spelled out. */
+export function inColour(text) {
+  const [first, ...rest] = text.split(/\x1b\[([\d;]*)m(?:\x1b\[K)?/), pieces = [first];
+  if (rest.length > 2 * MOST_CODES) return first + rest.filter((_, at) => at % 2).join("");
+  for (let at = 0, colour; at < rest.length; at += 2) {
+    for (const code of rest[at].replace(/\b([34]8);(5;\d+|2;\d+;\d+;\d+)/g, "$1").split(";").map(Number)) {
+      if (code === 0 || /^[39]\d$/.test(code)) colour = code ? TERMINAL[code % 10] : undefined;
+    }
+    pieces.push(colour ? h("span", { style: { color: `var(--${colour})` } }, rest[at + 1]) : rest[at + 1]);
+  }
+  return pieces;
+}
+
 function Block({ rows, start, draw, columns }) {
   const body = useRef(), [seen, setSeen] = useState(start === 0);
   useEffect(() => {

@@ -32,7 +32,7 @@ export function Header({ run }) {
     h("div#actions",
       (run.task || run.agent) && h("div.choice", steering("Resume", "resume"), steering("Pause", "pause"), steering("Stop", "stop")),
       button("button", "Say", () => act.say(run)),
-      h("div.choice", button("button", "Undo", () => act.undo(run)), button("button", "Redo", () => act.redo(run))),
+      h("div.choice", button("button", "Undo", () => act.undo(run)), button("button", "Redo", () => act.redo(run), run.undone)),
       button("button", "Sync", () => act.sync(run)),
       button("button.primary", "Apply", () => open(Apply, { run }))),
     h(Usage, { key: run.id, run }));
@@ -42,5 +42,6 @@ export function Header({ run }) {
 export function Doing({ run }) {
   const pending = state.pending[run.id] ?? [], running = run.status === "running";
   const before = pending.includes("stop") ? "Stopping: " : pending.includes("pause") ? "Pausing once this ends: " : "";
-  return h(`div.${running ? "busy" : ""}#doing`, running ? before + (run.doing || "Running") : `At step ${run.step}`);
+  const next = run.error?.hint || (run.agent && run.status !== "finished" && `Continue it in a terminal: shepherd resume ${run.name}`);
+  return h(`div.${running ? "busy" : ""}#doing`, running ? before + (run.doing || "Running") : [`At step ${run.step}`, next && `. ${next}`]);
 }

@@ -12,8 +12,10 @@ function inOrder(runs) {
   return (children.get(null) ?? []).toReversed().flatMap((run) => under(run, 0));
 }
 
+const tagsOf = (run) => Object.entries(run.tags).map(([key, value]) => `${key}=${value}`).join(" ");
+
 function matches(run, filter) {
-  const text = [run.name, run.prompt, run.status, run.model, run.applied].filter(Boolean).join("\n").toLowerCase();
+  const text = [run.name, run.prompt, run.status, run.model, run.applied, tagsOf(run)].filter(Boolean).join("\n").toLowerCase();
   return filter.toLowerCase().split(/\s+/).every((word) => text.includes(word));
 }
 
@@ -29,6 +31,7 @@ export function Runs() {
     return h(`button.depth${Math.min(depth, 3)}`, { key: run.id, "data-run": run.id, "aria-current": run === current, tabindex: run === stop ? 0 : -1, onclick },
       h("b", run.name, run.applied && h("span.tag.files", run.applied)),
       run.prompt && h("span.asked", run.prompt),
+      tagsOf(run) && h("span.asked", tagsOf(run)),
       h("span", statusOf(run), ` · step ${run.step} · `, ageOf(run.time)));
   };
   return h(`aside.${unfolded || !current ? "unfolded" : ""}`,
