@@ -23,7 +23,8 @@ def trajectory(history: History, record: RunRecord) -> dict[str, Any]:
         steps.add(commit)
     start, usage = history.start(record), history.usage(record)
     totals = {f"total_{name}": value for name, value in _usage(usage).items()}
-    agent = {"name": start.agent[0] if start.agent else "shepherd", "version": "unknown" if start.agent else version()}
+    program = start.agent or (start.task or {}).get("agent", {}).get("argv")
+    agent = {"name": program[0], "version": "unknown"} if program else {"name": "shepherd", "version": version()}
     error = record.info.error
     return {
         "schema_version": "ATIF-v1.7",
@@ -100,6 +101,8 @@ class _Steps:
             self._step(commit, "user", effect.text)
         elif by.call is not None and by.call < len(turn.get("tool_calls", ())):
             _observe(turn, turn["tool_calls"][by.call]["tool_call_id"], result(commit).text, commit)
+        elif turn and by.actor == "agent" and by.call is None and isinstance(outcome, sp.ShellResult):
+            return  # What a program did about its reply. Its next request has the results.
         else:
             name, arguments = arguments_of(effect)
             call = {"tool_call_id": commit.id[:12], "function_name": name, "arguments": arguments}

@@ -9,6 +9,7 @@ import pytest
 from support import python, until
 
 import shepherd as sp
+from shepherd.integrations import atif
 from shepherd.meta import Problem, best_of, retry, rollouts, samples, supervise
 from shepherd.testing import Scripted, call
 
@@ -172,6 +173,27 @@ def test_a_body_calls_it(ws):
     assert run.replay().head == run.head and len(model.calls) == 4
     fork = run.fork(at=3).resume().wait()
     assert (fork.result, fork.read("log"), len(model.calls)) == (["Done."] * 2, b"one\none\n", 7), fork.error
+
+
+def test_a_model_calls_it_as_a_tool_and_cannot_widen_its_grants(ws):
+    @sp.task(tools=[small.options(model=Scripted(bash("echo one >>log")))])
+    def delegate(repo: sp.GitRepo) -> str:
+        """Hand the work over."""
+
+    model = Scripted([call(small.name, prompt="Go.", network={"$network": ["*"]}), "Handed over."])
+    run = ws.run(delegate.options(model=model), ws.repo())
+    assert (run.result, run.read("log")) == ("Handed over.", b"one\n"), run.error
+    assert [one.effect.arguments["network"] for one in run.trace if isinstance(one.effect, sp.TaskCall)] == [
+        {"$network": []}
+    ]
+
+
+def test_its_prompt_and_its_trajectory_read_as_its_own(ws):
+    run = ws.run(small.options(model=Scripted(bash("echo one"))), ws.repo(), "Go.")
+    found = atif.trajectory(run._history, run._record)
+    assert [one.text for one in run.prompts] == ["Go."] and found["agent"]["name"] == sys.executable
+    assert [step["source"] for step in found["steps"]] == ["system", "agent", "user", "agent", "agent"]
+    assert found["steps"][3]["observation"]["results"][0]["content"] == "one"
 
 
 @slow

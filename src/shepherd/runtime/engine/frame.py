@@ -114,6 +114,9 @@ class Frame:
         for name, parameter in tool._signature.parameters.items():
             if parameter.is_handle:
                 fitting = [one for one in (ours.get(name), *ours.values()) if one and type(one) is parameter.kind]
+                default = tool._signature.shape.parameters[name].default
+                if isinstance(default, handles.Handle) and handles.policy_of([default]) == handles.policy_of([]):
+                    fitting.append(default)  # It grants nothing, so the tool can do without.
                 if not fitting:
                     raise Denied(f"{tool.name} needs a {parameter.kind.__name__}.", "This task was granted none.")
                 found[name] = handles.to_json(fitting[0])
