@@ -111,7 +111,7 @@ class Task(Function, references.TaskRef, Generic[P, R]):
         if (model := options.get("model")) is not None:
             models.name_of(model)
         _check_shape(options)
-        if self._program and (own := [key for key in ("tools", *_SHAPE) if options.get(key) is not None]):
+        if self._program and (own := [key for key in ("tools", *_SHAPE) if options.get(key) not in (None, [])]):
             raise ShepherdError(f"`{own[0]}` shapes the built-in agent, and {self.name} is a program.", "Leave it out.")
         if (image := options.get("image")) is not None:
             options["image"] = run_options.image_source(image)
