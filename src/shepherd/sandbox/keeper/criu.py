@@ -9,7 +9,7 @@ import fcntl
 import os
 import select
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -44,10 +44,15 @@ class Criu:
     def __init__(self, program: dict[str, Any], host: int, cache: int) -> None:
         self._program, self._host, self._cache = program, host, cache
 
-    def dump(self, image: int, root: int, flags: list[str], watched: list[str]) -> None:
+    def dump(self, image: int, root: int, flags: list[str], watched: list[str], meanwhile: Callable[[], None]) -> None:
+        def spawn(argv: list[str], env: dict[str, str], fds: Sequence[int]) -> int:
+            pid = spawn_capable(argv, env, fds)
+            meanwhile()
+            return pid
+
         hints = [word for path in watched for word in ("--irmap-scan-path", path)]
         options = ["--leave-running", "--skip-in-flight", "--network-lock=skip", "--ghost-limit=1G", "--force-irmap"]
-        self._run(spawn_capable, ["dump", "--tree", str(root), *options, *hints, *flags], image, [])
+        self._run(spawn, ["dump", "--tree", str(root), *options, *hints, *flags], image, [])
 
     def restore(self, spawn: spawning.Spawn, image: int, flags: list[str], pipes: dict[str, int]) -> None:
         """`pipes` gives the descriptor that takes the place of each pipe to the old keeper."""

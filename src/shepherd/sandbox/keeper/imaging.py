@@ -10,6 +10,7 @@ import signal
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from shepherd.sandbox.keeper import criu, groups, volatile
@@ -132,37 +133,33 @@ class Imager:
     def _trial(self, job: Job, part: Part) -> criu.Failure | None:
         """Why a part cannot be dumped even by itself."""
         try:
-            _remove(job.image, self._dump(job, part, [], lambda *_: [])["name"])
+            _remove(job.image, self._dump(job, part, pages.Plan(None, [], 0))["name"])
         except criu.Failure as error:
             return error
         return None
 
-    def _before(self, pids: Part, opened: ExitStack) -> tuple[int | None, list[int]]:
-        """A group's folder in the earlier image, and the files of pages that CRIU need not write, to judge by that."""
+    def _plan(self, job: Job, pids: Part, opened: ExitStack) -> pages.Plan:
+        """A group is likely to have its pages in files of the same numbers as in the earlier image."""
+        share = job.budget * room.FILLED * len(pids) / max(len(pids), len(self._described))
         for group in self._earlier.notes["groups"] if self._earlier else ():
             if self._earlier and not pids.isdisjoint(group["pids"]):
                 with suppress(FileNotFoundError):
                     folder = opened.enter_context(_folder(self._earlier.image, group["name"]))
-                    return folder, [] if pids in self._unreadable else group.get("private", [])
-        return None, []
+                    return pages.Plan(folder, [] if pids in self._unreadable else group.get("private", []), share)
+        return pages.Plan(None, [], share)
 
     def _store(self, job: Job, pids: Part) -> Notes:
         """Dump a group, and keep of its memory what the earlier image lacks."""
         with ExitStack() as opened:
-            earlier, discarded = self._before(pids, opened)
-            share = job.budget * room.FILLED * len(pids) / max(len(pids), len(self._described))
-
-            def pack(folder: int, discarded: list[int]) -> list[int]:
-                return self._packer.pack(folder, earlier, discarded, share)
-
+            plan = self._plan(job, pids, opened)
             try:
-                return self._dump(job, pids, discarded, pack)
+                return self._dump(job, pids, plan)
             except pages.Unreadable as error:
                 if error.__cause__:
                     self._unreadable.add(pids)
-                return self._dump(job, pids, [], pack)
+                return self._dump(job, pids, plan._replace(discarded=[]))
 
-    def _dump(self, job: Job, pids: Part, discarded: list[int], pack: Callable[[int, list[int]], list[int]]) -> Notes:
+    def _dump(self, job: Job, pids: Part, plan: pages.Plan) -> Notes:
         assert job.tool
         members = [self._described[pid] for pid in pids if pid in self._described]
         ends = {ends for one in members for ends in one["connections"]}
@@ -171,9 +168,7 @@ class Imager:
         try:
             with _folder(job.image, name) as folder, _one_tree(pids, job.hold) as (root, holder):
                 flags += ["--shell-job"] if procfs.status(root).session != root else []
-                pages.discard(folder, discarded)
-                job.tool.dump(folder, root, flags, job.watched)
-                private = pack(folder, discarded)
+                private = self._packer.pack(folder, plan, partial(job.tool.dump, folder, root, flags, job.watched))
         except (OSError, pages.Unreadable):
             _remove(job.image, name)
             raise

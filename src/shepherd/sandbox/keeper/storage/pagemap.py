@@ -23,7 +23,7 @@ class Pagemap(NamedTuple):
 
 
 def open_in(directory: int, name: str, mode: str) -> IO[bytes]:
-    return open(name, mode, opener=partial(os.open, mode=0o600, dir_fd=directory))
+    return open(name, mode, 1 << 17, opener=partial(os.open, mode=0o600, dir_fd=directory))
 
 
 def _decode(data: bytes) -> dict[int, int]:
