@@ -22,6 +22,7 @@ from harness import Figure, figure
 from playwright.sync_api import Browser, sync_playwright
 
 import shepherd as sp
+from shepherd.runtime.agent.tools import SYSTEM
 from shepherd.trace import tree
 from shepherd.trace.commit import Origin, State, few_changes, state, write_commit
 from shepherd.trace.messages import Conversation
@@ -61,14 +62,17 @@ def command(number: int) -> Step:
     return Step(sp.Shell(f"./make {number}"), sp.ShellResult(stdout=text), files)
 
 
-def turns() -> Iterator[Step]:
-    """The same commands, each after the model call that asks for it."""
+def turns(*, wrapped: bool) -> Iterator[Step]:
+    """The same commands, each after the model call that asks for it. A wrapped agent's are within those calls."""
     messages, by = Conversation().plus(sp.Message("user", "Make it all.")), Origin("agent", "work", "")
     for number in count():
         step = command(number)
         reply = sp.Reply(tool_calls=[sp.ToolCall(f"call_{number}", "bash", json.dumps({"command": f"./make {number}"}))])
-        yield Step(sp.ModelCall("scripted", messages), reply, {}, by)
-        yield step._replace(by=by._replace(call=0))
+        if wrapped:  # With a system prompt as long as Claude Code's.
+            yield Step(sp.ModelCall("scripted", messages, "Be careful. " * 600), reply, step.files, Origin("agent"))
+        else:
+            yield Step(sp.ModelCall("scripted", messages, SYSTEM), reply, {}, by)
+            yield step._replace(by=by._replace(call=0))
         messages = messages.plus(reply.message, sp.Message("tool", f"line {number}.", call_id=f"call_{number}"))
 
 
@@ -96,9 +100,10 @@ def write(run: sp.Run, steps: Iterable[Step]) -> None:
 
 
 def record(root: Path, steps: int) -> None:
-    """A run of commands that each change one of 500 files, a fork of its middle, an agent's run, and 600 kB of Python."""
+    """A run of commands that each change one of 500 files, a fork of its middle, two agents' runs, and 600 kB of Python."""
     with sp.workspace(root) as ws:
-        write(ws.open(name="agent"), islice(turns(), steps))
+        for name in ("agent", "wrapped"):
+            write(ws.open(name=name), islice(turns(wrapped=name == "wrapped"), steps))
         write(run := ws.open(name="long"), map(command, range(steps)))
         run.fork(at=steps // 2).say("Try another way.")
         large = "".join(f"value_{number:05} = compute({number:05}, 'some text')\n" for number in range(14_700))
@@ -134,6 +139,7 @@ def main(steps: int = 10_000) -> None:
         "search of paths": Case(steps, "#long?view=Search&query=f17.txt", ".snippet", f"{steps // 500} steps found"),
         "search of a lost file": Case(steps, "#long?view=Search&query=scratch.log", ".snippet", "2 steps found"),
         "search of an agent": Case(steps, "#agent?view=Search&query=line+17.", ".snippet", "1 step found"),
+        "search of a wrap": Case(steps, "#wrapped?view=Search&query=line+17.", ".snippet", "1 step found"),
         "600 kB file": Case(10, "#large?view=Files&path=large.py", "td.code .t-string", "value_00000"),
         "600 kB diff": Case(10, "#large", "td.code .t-string", "+14700"),
     }

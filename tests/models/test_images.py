@@ -147,6 +147,11 @@ def test_files_are_taken_as_programs_save_them_but_not_cut_short(how, tmp_path):
             sp.Image(data[:end])
 
 
+def test_a_png_with_a_damaged_colour_profile_is_taken_as_browsers_take_it():
+    data = picture(icc_profile=b"profile").replace(b"ICC Profile", b"ICC profile")
+    assert b"iCCPICC profile" in data and sp.Image(data).size == (64, 48)
+
+
 BAD = {
     "damaged or cut short": lambda: picture()[:-200] + bytes(200),
     "8001 by 1 pixels": lambda: picture(size=(8001, 1)),

@@ -54,6 +54,9 @@ def encode(item: Effect | Outcome, sink: Sink, links: Links) -> dict[str, Any]:
             value = value.id
         elif name == "tools":
             links.records.append(value := sink.put(encode_record([vars(tool) for tool in value])))
+        elif name == "system" and len(value) > _INLINE:  # Each call repeats it.
+            links.records.append(oid := sink.put(encode_record(value)))
+            value = {"record": oid}
         elif name == "tool_calls":
             value = [vars(call) for call in value]
         elif isinstance(value, Usage):
@@ -86,6 +89,8 @@ def _decode_field(name: str, value: Any, source: Source) -> Any:
             return Conversation(value, source)
         case "tools":
             return tuple(Tool(**tool) for tool in load_record(source, value))
+        case "system" if isinstance(value, dict):
+            return load_record(source, value["record"])
         case "tool_calls":
             return tuple(ToolCall(**call) for call in value)
         case "usage":

@@ -142,7 +142,8 @@ def _png(data: bytes) -> tuple[int, ...]:
     at, kinds = 8, list[bytes]()
     while kinds[-1:] != [b"IEND"]:
         length, kind = struct.unpack_from(">I4s", data, at)
-        if (zlib.crc32(data[at + 4 : at + 8 + length]),) != struct.unpack_from(">I", data, at + 8 + length):
+        is_intact = (zlib.crc32(data[at + 4 : at + 8 + length]),) == struct.unpack_from(">I", data, at + 8 + length)
+        if not (is_intact or kind[:1].islower()):  # Decoders pass over a damaged chunk that they can do without.
             raise ValueError
         at += 12 + length
         kinds.append(kind)

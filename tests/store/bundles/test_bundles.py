@@ -10,6 +10,7 @@ import pytest
 from conftest import BACKEND
 
 import shepherd as sp
+from shepherd.admin import maintenance
 from shepherd.cli.main import main
 from shepherd.store.bundles import bundle
 from shepherd.store.runs import RunRecord
@@ -290,3 +291,20 @@ def test_a_forged_commit_is_refused_or_can_be_read(ws, other, file):
         assert all(repr(commit) and commit.outcome and commit.changes is not None for commit in moved.trace)
         assert moved.usage
     assert 100 < refused < 200
+
+
+@pytest.mark.parametrize("inline", [2048, 10**6], ids=["stored once", "in place, as in format 1"])
+def test_a_long_system_prompt_outlasts_gc_and_a_bundle(ws, tmp_path, monkeypatch, inline):
+    @sp.task(system=(system := "Be careful \ud800. " * 1000))
+    def work(repo: sp.GitRepo) -> str:
+        """Work."""
+
+    with monkeypatch.context() as patched:
+        patched.setattr("shepherd.trace.codec._INLINE", inline)
+        run = ws.run(work.options(model=Scripted([call("bash", command="true"), "Done."])), ws.repo())
+    maintenance.gc(store := ws._history.store)
+    assert (len(store.objects.get(run.head.id)) < 2000) == (inline == 2048) and run.replay().head == run.head
+    run.export(tmp_path / "bundle")
+    (tmp_path / "elsewhere").mkdir()
+    with sp.workspace(tmp_path / "elsewhere", backend=ws.backend) as other:
+        assert other.load(tmp_path / "bundle").head.effect.system == system

@@ -5,7 +5,7 @@ A fault is a `ValueError` with its cause, or whatever error the malformed part l
 
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from hashlib import sha256
 from types import UnionType
@@ -149,10 +149,13 @@ class Vetting:
             _require(_fits(part, type(part)), f"{name} holds a value of the wrong type")
             if isinstance(part, ModelCall):
                 self._conversation(Conversation.of(part.messages).id)
+                part = replace(part, system="")  # Format 1 has even a long one in place, so it is not encoded anew.
             for blob in vars(part).values():
                 if isinstance(blob, Blob) and blob.id:
                     _require(self._size(blob.id) == blob.size, f"{name} gives a wrong size")
             codec.encode(part, _Dry(self._batch), needs)
+        prompts = (record[key].get("system") for key in ("effect", "asked") if key in record)
+        needs.records += [prompt["record"] for prompt in prompts if isinstance(prompt, dict)]
         # What a record uses but does not list, `gc` would free from under it.
         listed = vars(record_links(self._batch, commit.id))
         _require(all(set(ids) <= set(listed[kind]) for kind, ids in vars(needs).items()), f"{name} hides an object")
