@@ -19,7 +19,7 @@ needs_tracking = pytest.mark.skipif(not fanotify.sees_through_overlays(), reason
 
 # It runs each line that it is sent, and keeps files open and mapped between steps.
 SERVER = """
-import mmap, os, shutil
+import ctypes, mmap, os, shutil
 held, maps = [], []
 
 def splice(fd, data):
@@ -36,6 +36,21 @@ def map_(path):
         os.close(copy := os.dup(0))
         maps.append(mmap.mmap(file.fileno(), 0))
         os.dup2(0, copy)  # Python keeps a descriptor for each mapping, and other programs need not.
+
+def protect(mapping, how):
+    address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), mmap.PAGESIZE, how)
+
+def map_guarded(path):
+    fd = os.open(path, os.O_RDWR)
+    maps.append(mmap.mmap(fd, 0))
+    os.closerange(fd, fd + 2)  # Python's copy too.
+    protect(maps[0], mmap.PROT_READ)
+
+def write_guarded(data):
+    protect(maps[0], mmap.PROT_WRITE)
+    maps[0][: len(data)] = data
+    protect(maps[0], mmap.PROT_READ)
 
 def flood(directory):
     for _ in range(int(open("/proc/sys/fs/fanotify/max_queued_events").read()) // len(os.listdir(directory)) + 2):
@@ -135,7 +150,11 @@ def test_tracking_finds_what_a_full_scan_finds(ws, run, seed):
 @pytest.mark.parametrize("linked", [False, True])
 @pytest.mark.parametrize(
     ("begin", "change"),
-    [("map_('a/c/x')", "maps[0][:3] = b'new'"), ("held.append(os.open('a/c/x', os.O_WRONLY))", "splice(held[0], b'new')")],
+    [
+        ("map_('a/c/x')", "maps[0][:3] = b'new'"),
+        ("map_guarded('a/c/x')", "write_guarded(b'new')"),
+        ("held.append(os.open('a/c/x', os.O_WRONLY))", "splice(held[0], b'new')"),
+    ],
 )
 def test_a_write_that_the_kernel_does_not_report_is_committed(run, begin, change, linked):
     send(run, "os.link('a/c/x', 'b/link')" if linked else "pass", begin)

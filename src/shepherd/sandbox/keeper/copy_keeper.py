@@ -116,7 +116,7 @@ class _Keeper:
             one["policy"] = policies[0] if len(policies) == 1 else Policy().to_json()
             with suppress(OSError, KeyError):
                 one["policy"] = self._sessions[os.getsid(one["pid"])]
-        return {"processes": described, "logs": self.commands.written(described), "mapped": procfs.mapped(pids)}
+        return {"processes": described, "logs": self.commands.written(described), "mapped": procfs.mapped(pids).writable}
 
     def resume(self, logs: list[dict[str, Any]]) -> dict[str, Any]:
         self.commands.logs = [Log(**log) for log in logs]

@@ -78,10 +78,10 @@ class Background:
             self._clock = clock.read()
         busy = self._frozen = self._commands.reap()
         self._known = set(procfs.others())
-        mapped = procfs.mapped(self._known)
+        (mapped, protected), opened = procfs.mapped(self._known), procfs.being_written(self._known)
         shared = volatile.sweep(mapped)
         same = self._current if busy else self._files == volatile.listing()
-        files = {"mapped": mapped, "being_written": procfs.being_written(self._known), "shared": shared}
+        files = {"mapped": mapped, "being_written": None if opened is None else opened | protected, "shared": shared}
         return self._report() | {"busy": busy, "same": same} | files
 
     def _resting(self, pids: list[int]) -> _Rest | None:

@@ -71,7 +71,7 @@ def parts(pids: Collection[int], logs: Collection[str]) -> list[Part]:
     peers = _unix_peers()
 
     def marks(pid: int) -> set[Hashable]:
-        memory = {name for name in procfs.mapped([pid]) if name.startswith(b"/")}
+        memory = {name for name in procfs.mapped([pid]).writable if name.startswith(b"/")}
         return {pid, procfs.status(pid).parent, *memory, *_held(pid, peers)} - {1, *logs}
 
     return [Part(members) for members in _connected(pids, marks)]

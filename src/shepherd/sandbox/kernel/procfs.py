@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from shepherd.sandbox.kernel import linux
 
 _PIDFD_GETFD = 438
-_SHARED_WRITABLE = re.compile(rb" .w.s \S+ \S+ (\d+) +(.*)")
+_SHARED = re.compile(rb" .([w-]).s \S+ \S+ (\d+) +(.*)")
 _ORIGIN = b"shepherd origin:"
 
 
@@ -121,12 +121,18 @@ def _is_readable(fd: int) -> bool:
     return any(events & select.POLLIN for _, events in poll.poll(0))
 
 
-def mapped(pids: Iterable[int]) -> set[bytes]:
-    """Files that can be written through memory, which gives them no new time: each one's name, and `/` with its inode."""
-    found = set()
+class Mapped(NamedTuple):
+    """Files in shared mappings: each one's name, and `/` with its inode."""
+
+    writable: set[bytes]  # A store to one gives it no new time.
+    protected: set[bytes]  # `mprotect` may make them writable.
+
+
+def mapped(pids: Iterable[int]) -> Mapped:
+    found = Mapped(set(), set())
     for pid in pids:
-        for inode, path in _SHARED_WRITABLE.findall(read(f"{pid}/maps")):
-            found |= {b"/" + inode, os.path.basename(path)}
+        for mode, inode, path in _SHARED.findall(read(f"{pid}/maps")):
+            (found.writable if mode == b"w" else found.protected).update((b"/" + inode, os.path.basename(path)))
     return found
 
 

@@ -55,7 +55,7 @@ class TrackingScanner(LentScanner):
     give a directory in which a rename has failed, so that is committed only with the directory's next scan.
     """
 
-    being_written: Collection[bytes] | None = ()  # Their names, or `None` for all files.
+    being_written: Collection[bytes] | None = ()  # Named as in `reread`, or `None` for all files.
     _listener: fanotify.Listener | None = None
     _top: _Directory | None = None
 
