@@ -1,7 +1,9 @@
 """Work that is done ahead of a fork must never show in it."""
 
+import multiprocessing
 import os
 import shutil
+import time
 
 import pytest
 from disk import ok
@@ -10,6 +12,7 @@ from support import until
 import shepherd as sp
 from shepherd.admin import maintenance
 from shepherd.sandbox import janitor
+from shepherd.sandbox.cache.layers import Layers
 
 pytestmark = pytest.mark.namespaces
 
@@ -36,6 +39,17 @@ def test_a_fork_takes_a_spare_and_has_only_its_own_files(ws):
     assert ok(run.fork(), "ls /tmp/a ~/b c 2>/dev/null; cat mine") == "one\n"
     assert ok(one.fork(), "cat /tmp/a ~/b c") == "a\nb\nc\n"
     assert ok(run.fork(at=0), "ls /tmp/a ~/b mine 2>/dev/null; ls") == "README\nsrc\n"
+
+
+@pytest.mark.parametrize("home", ["src", ".", "../home"])
+def test_a_fork_has_the_files_that_were_written_after_its_keeper_mounted(root, monkeypatch, home):
+    (root / home).mkdir(exist_ok=True)
+    monkeypatch.setenv("HOME", str(root / home))
+    fill = Layers.fill
+    monkeypatch.setattr(Layers, "fill", lambda *arguments: time.sleep(0.3) or fill(*arguments))
+    with sp.workspace(root) as ws:
+        ok(run := ws.open(), "echo new | tee README >src/new")
+        assert ok(run.fork(), "cat README src/new") == "new\nnew\n"
 
 
 def test_a_spare_of_wider_grants_is_not_used(ws):
@@ -80,3 +94,21 @@ def test_closing_a_workspace_ends_its_spares(root, caches):
         warmed(ws)
     janitor.wait()
     assert not list(caches.glob("*/overlay-*/live/*")) and list(caches.glob("*/overlay-*/live"))
+
+
+def test_a_forked_process_ends_its_own_spares_and_not_its_parents(ws, caches):
+    run = warmed(ws)
+    for other in ws.runs():
+        other.close()
+    janitor.wait()
+    before = set(caches.glob("*/overlay-*/live/*"))
+
+    def child():
+        with ws:
+            for _ in range(3):
+                ok(ws.get(run.id).fork(), "true")
+        janitor.wait()
+
+    (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    process.join()
+    assert process.exitcode == 0 and len(before) == 2 and set(caches.glob("*/overlay-*/live/*")) == before

@@ -116,8 +116,12 @@ def _check_image(image: dict[str, Any]) -> None:
 
 
 def is_opened_late(start: Start) -> bool:
-    """Whether mounting looks nothing up in the workspace, so that its top layer can be written meanwhile."""
-    return [path for path, _ in start.policy.paths] == ["."]
+    """Whether mounting looks nothing up in the workspace, so that its top layer can be written meanwhile.
+
+    An overlay remembers what it found. The jail looks up each place that commands may write in.
+    """
+    holds_scratch = any(path != start.root and within(path, start.root) for path in (host.home(), "/tmp", "/var/tmp"))
+    return [path for path, _ in start.policy.paths] == ["."] and not holds_scratch
 
 
 def may_start_early(start: Start) -> bool:

@@ -23,7 +23,7 @@ class Arranged:
     """A keeper that has been given its plan. `scratch` is for its upper directories, and is locked while it lives."""
 
     def __init__(self, keepers: Keepers, layers: Layers, plan: dict[str, Any]) -> None:
-        self.source, self.plan, self.is_spare = keepers, plan, False
+        self.source, self.plan, self.is_spare, self.owner = keepers, plan, False, os.getpid()
         name = layers.new_directory("live")
         self.scratch = f"{layers.directory}/{name}"
         self.keeper = keepers.keeper()
@@ -50,7 +50,7 @@ class Spares:
         self._layers = layers
         self._ready: list[Arranged] = []
         self._lock = threading.Lock()
-        self._taken, self._owner = 0, os.getpid()
+        self._taken = 0
 
     def take(self, keepers: Keepers, plan: dict[str, Any], *, fresh: bool) -> Arranged:
         """A spare that fits, or else a new one. With `fresh`, all spares are stale. The caller holds the cache's guard."""
@@ -84,5 +84,5 @@ class Spares:
     def _drop(self, spares: list[Arranged]) -> None:
         for spare in spares:
             self._ready.remove(spare)
-            if self._owner == os.getpid():  # In a forked child, they are the parent's.
+            if spare.owner == os.getpid():  # A forked child has the parent's too.
                 janitor.later(spare.clear_away)
