@@ -8,8 +8,9 @@ import random
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import sandlock_baseline
@@ -33,9 +34,13 @@ def measure(function: Callable[[Path], Figures]) -> Callable[[Path], Figures]:
     return function
 
 
-def forks_of(run: sp.Run, count: int = 100) -> Figure:
-    rng = random.Random(1)
-    return figure(fork_once(run, rng.randint(0, run.head.step)) for _ in range(count))
+def shuffled_steps(run: sp.Run) -> Iterator[int]:
+    """Each comes once, since a second fork of a step finds the layer that the first one wrote."""
+    return iter(random.Random(1).sample(range(run.head.step + 1), run.head.step + 1))
+
+
+def forks_of(run: sp.Run, count: int = 100, steps: Iterator[int] | None = None) -> Figure:
+    return figure(fork_once(run, step) for step in islice(steps or shuffled_steps(run), count))
 
 
 def first_command(run: sp.Run) -> sp.Run:
@@ -48,11 +53,12 @@ def forks(scratch: Path) -> Figures:
     root, rng = make_tree(scratch / "tree", FILES), random.Random(2)
     with sp.workspace(root, backend="overlay") as ws:
         grow(run := ws.open(), 1000, FILES)
-        found, commits = {"fork": forks_of(run, 200)}, list(run.trace)
+        steps = shuffled_steps(run)
+        found, commits = {"fork": forks_of(run, 200, steps)}, list(run.trace)
         children, row = [], []
         for _ in range(100):
             began = time.perf_counter()
-            children.append(first_command(run.fork(at=rng.randint(0, 1000))))
+            children.append(first_command(run.fork(at=next(steps))))
             row.append((time.perf_counter() - began) * 1000)
         found["100 forks"] = figure(row) | {"median": round(sum(row) / len(row), 3)}  # The mean, so that none is hidden.
         while children:
@@ -60,7 +66,7 @@ def forks(scratch: Path) -> Figures:
 
         def batch() -> float:
             time.sleep(0.3)
-            elapsed = took(lambda: children.extend(map(first_command, run.forks(64, at=rng.randint(0, 1000)))))
+            elapsed = took(lambda: children.extend(map(first_command, run.forks(64, at=next(steps)))))
             while children:
                 children.pop().discard()
             return elapsed
@@ -73,7 +79,7 @@ def forks(scratch: Path) -> Figures:
 
         def revert() -> float:
             time.sleep(0.03)
-            return took(lambda: sh(run.revert(rng.choice(commits)), "true"))
+            return took(lambda: sh(run.revert(commits[next(steps)]), "true"))
 
         found["revert"] = figure(revert() for _ in range(100))
     before = _stored(root)

@@ -91,4 +91,5 @@ def installed(scratch: Path, files: int = 42_000) -> dict[str, Figure]:
             for name, run in runs.items():
                 time.sleep(0.02)
                 samples[name].append(took(partial(sh, run, edit(rng, 1000))))
+        assert all(run.processes() for run in runs.values()), "a server has ended"
     return {name: figure(values) for name, values in samples.items()}

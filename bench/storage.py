@@ -87,7 +87,7 @@ def _appends(scratch: Path) -> Figures:
 def million(scratch: Path, files: int = 1_000_000) -> Figures:
     """A fork reads no file's content. So to spare the disk, all but 1,000 of the large tree's files are empty.
 
-    They are made as hard links, which a run sees as separate files.
+    They are made as hard links, which a run sees as separate files. No step is forked twice, which would find its layer.
     """
     rng, large = random.Random(7), make_tree(scratch / "large", 1000)
     for number in range(1000, files):
@@ -102,11 +102,11 @@ def million(scratch: Path, files: int = 1_000_000) -> Figures:
     with sp.workspace(small, backend="overlay") as one, sp.workspace(large, backend="overlay") as other:
         runs = {"fork at 1,000 files": one.open(), f"fork at {files:,} files": other.open()}
         for run in runs.values():
-            grow(run, 10, 1000)
+            grow(run, 100, 1000)
         os.sync()
-        for _ in range(100):
+        for step in rng.sample(range(1, 101), 100):
             for name, run in runs.items():
-                samples.setdefault(name, []).append(fork_once(run, rng.randint(0, run.head.step)))
+                samples.setdefault(name, []).append(fork_once(run, step))
     return {name: figure(values) for name, values in samples.items()}
 
 
