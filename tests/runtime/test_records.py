@@ -62,7 +62,8 @@ def test_what_a_body_was_given_is_let_go_with_its_run(ws, monkeypatch):
 
 
 def test_every_member_of_a_run_is_a_verb_or_is_kept_from_bodies():
-    members = {name for name in vars(sp.Run) if not name.startswith("_")}
+    members = {name for name in dir(sp.Run) if not name.startswith("_")}
+    members = {name.removesuffix("_async") for name in members}  # Each calls its plain form.
     assert members - VERBS.keys() == {
         "name",
         "trace",
@@ -78,4 +79,5 @@ def test_every_member_of_a_run_is_a_verb_or_is_kept_from_bodies():
         "processes",
         "logs",
         "forward",
+        "export",
     }
