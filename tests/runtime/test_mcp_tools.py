@@ -144,3 +144,9 @@ def test_a_name_that_is_taken_asks_for_a_prefix(ws):
 def test_bad_declarations_are_refused(bad):
     with pytest.raises(sp.ShepherdError):
         sp.mcp(**{"command": "serve"} | bad)
+
+
+def test_without_the_sdk_the_error_names_the_extra_of_the_checkout(ws, monkeypatch):
+    monkeypatch.setattr("shepherd.runtime.tasks.servers.find_spec", lambda name: None)
+    run = ws.run(work.options(model=Scripted(["Done."]), tools=[sp.mcp(COMMAND)]), ws.repo())
+    assert run.status == "failed" and run.error.hint == 'In Shepherd\'s checkout: pip install ".[mcp]"'

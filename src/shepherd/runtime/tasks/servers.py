@@ -35,4 +35,4 @@ def mcp(command: str | Sequence[str], *, prefix: str = "", timeout: float = 120.
 
 def require_sdk() -> None:
     if find_spec("mcp") is None:
-        raise ShepherdError("An MCP server's tools need the MCP SDK.", "Install it: pip install 'shepherd-runtime[mcp]'")
+        raise ShepherdError("An MCP server's tools need the MCP SDK.", 'In Shepherd\'s checkout: pip install ".[mcp]"')
