@@ -140,4 +140,6 @@ def _require(problems: list[Problem], args: Any, tree: Mapping[str, Any], kwargs
         or args.loss_type in ("vespo", "luspo"),
     }
     if name := next((name for name, used in unsupported.items() if used), None):
-        raise sp.ShepherdError(f"TreeGRPOTrainer does not take {name}.", "Leave that out. See docs/trl.md.")
+        raise sp.ShepherdError(
+            f"TreeGRPOTrainer does not take {name}.", "Leave that out. See docs/rollouts.md#what-it-refuses."
+        )
