@@ -157,7 +157,32 @@ def test_mistakes(ws):
     assert "NUL" in ws.run(small, ws.repo(), "a\0b").error.hint
     assert "standard input" in ws.run(small, ws.repo(), "a" * 200_000).error.hint
     assert ws.run(sp.agent(["wc", "-c"]), ws.repo(), "a" * 200_000).result.strip() == "200000"
-    assert ws.run(sp.agent(["sleep", "100"]).options(timeout=0.5), ws.repo(), "").status == "exhausted"
+    assert "chmod" in ws.run(sp.agent(["./agent.py"]), ws.repo(), "Go.").error.hint
+    assert "Unicode" in ws.run(small, ws.repo(), "a\udcffb").error.cause
+    with pytest.raises(sp.ShepherdError, match="Cannot call mini: missing"):
+        ws.run(sp.agent(["mini"]), ws.repo())
+
+
+@pytest.mark.namespaces
+def test_one_for_an_image_needs_an_image(ws):
+    assert "the run has none" in ws.run(sp.agent(["pwd"], in_image=True), ws.system(), "Go.").error.cause
+
+
+def test_one_that_hangs_shows_what_it_printed(ws):
+    ws.open().sh("true")
+    run = ws.run(sp.agent(["sh", "-c", "echo Continue?; test -e go || sleep 100"]).options(timeout=3), ws.repo(), "")
+    assert run.status == "exhausted" and run.error.cause.endswith("It last printed: Continue?")
+    run.write("go", "")
+    assert run.resume().wait().result == "Continue?", run.error
+
+
+def test_it_has_its_own_variables_path_and_process_group(ws, root):
+    (root / "bin").mkdir()
+    script = "trap '' TERM; kill 0; (sleep 0.3; kill -CONT $$) & kill -STOP $$; echo $files $found"
+    (root / "bin/mine").write_text(f"#!/bin/sh\n{script}\n")
+    (root / "bin/mine").chmod(0o755)
+    run = ws.run(sp.agent(["mine"], env={"PATH": "bin:/usr/bin:/bin", "files": "a", "found": "b"}), ws.repo(), "")
+    assert run.result == "a b", run.error
 
 
 @sp.task

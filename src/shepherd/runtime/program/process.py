@@ -23,7 +23,9 @@ from shepherd.trace.outcomes import ShellResult
 PATIENCE = 10.0  # Seconds for which a certain request is awaited while the program makes only others.
 _MAX_WORD = 131_071  # Linux's limit.
 # Restarted from its command line, an agent would do all its work again. Its servers may be.
-_PARENT = '{ unset SHEPHERD_RESTART; "${@:2}" <"$1.in" >>"$1.out" 2>>"$1.err"; echo $? >"$1.exit"; } >/dev/null 2>&1 &'
+# It has a process group of its own, so its `kill 0` reaches nothing else. With job control, `wait` would end at a SIGSTOP.
+_PARENT = """{ unset SHEPHERD_RESTART; set -m; "${@:2}" <"$1.in" >>"$1.out" 2>>"$1.err" &
+set +m; wait $!; echo $? >"$1.exit"; } >/dev/null 2>&1 &"""
 
 
 class Process:
@@ -35,7 +37,12 @@ class Process:
         self.inbox = Inbox.of(self._sandbox, frame.name, frame.execution.session.backend.name == "overlay")
         self._mark = f"shepherd-agent-{self.inbox.number}"
         self._files = f'"${{TMPDIR:-/tmp}}/.{self._mark}"'
-        prompt = "\n\n".join(filter(None, [spec["instruction"], spec["arguments"].get("prompt")]))
+        if not isinstance(given := spec["arguments"].get("prompt", ""), str):
+            raise ShepherdError("The prompt is not valid Unicode.", 'Decode its bytes with errors="replace".')
+        if "repo" not in spec["arguments"] and self._recorder.start.image is None:
+            hint = "Start a run of agent.options(image=...), or leave out in_image to work on your own files."
+            raise ShepherdError(f"{spec['name']} is to work in an image, and the run has none.", hint)
+        prompt = "\n\n".join(filter(None, [spec["instruction"], given]))
         words = self._options["argv"]
         self._argv = [word.replace(PROMPT, prompt) for word in words]
         self._input = "" if any(PROMPT in word for word in words) else prompt
@@ -59,13 +66,18 @@ class Process:
         env = {**agent.env, **usual, **ours, **self._options["env"], "SHEPHERD_RESTART": "0"}
         in_image = self._recorder.start.image is not None
         places = shlex.join([program, *filter(None, ["" if in_image else host.program(program)])])
-        script = [
-            f"found=$(type -P -- {places}); [[ $found ]] || exit 127; files={self._files}",
-            f'printf %s {shlex.quote(self._input)} >|"$files.in"; : >|"$files.out" >|"$files.err" >|"$files.exit"',
+        script = [  # It sets no variable, as the program may be given one of any name.
+            f"set -- {self._files}",
+            f'printf %s {shlex.quote(self._input)} >|"$1.in"; : >|"$1.out" >|"$1.err" >|"$1.exit"',
             shlex.join(["export", *(f"{name}={value}" for name, value in env.items())]),
-            f""""$BASH" -c {shlex.quote(_PARENT)} {self._mark} "$files" "${{found%%$'\\n'*}}" {shlex.join(words)}""",
+            f'set -- "$1" "$(type -P -- {places})"',
+            f"[[ $2 ]] || {{ [[ {shlex.quote(program)} == */* && -e {shlex.quote(program)} ]] && exit 126; exit 127; }}",
+            f""""$BASH" -c {shlex.quote(_PARENT)} {self._mark} "$1" "${{2%%$'\\n'*}}" {shlex.join(words)}""",
         ]
         done = self._shell(script, self.command.cwd)
+        if done.exit_code == 126:
+            hint = "Give it the mode with chmod +x, or put its interpreter first in the command line."
+            raise ShepherdError(f"Cannot start {program}: it is not an executable file.", hint)
         if done.exit_code:
             why = "there is no such program in the sandbox" if done.exit_code == 127 else done.stderr.strip()[-500:]
             hint = "Put it on PATH. SHEPHERD_SHOW lists more directories to show in the sandbox."

@@ -14,6 +14,7 @@ from shepherd.runtime.engine.frame import Frame
 from shepherd.runtime.program import rerun
 from shepherd.runtime.program.inbox import Held
 from shepherd.runtime.program.process import Process
+from shepherd.runtime.replay.playback import Ended
 from shepherd.trace.commit import Commit, asked, is_turn, kind, origin
 from shepherd.trace.effects import NOTICE, Effect, ModelCall, Say, Shell
 from shepherd.trace.outcomes import Failed, Outcome, Returned, ShellResult
@@ -130,7 +131,7 @@ class _Runner:
                 return Failed.of(ShepherdError("A handler cannot change what a program does.", "Allow it, or deny it."))
             begin()
             self._recorder.sandbox.dirty = True
-            waits = self._process.wait() is not None
+            waits = self._wait()
             result = self._process.output(ended=not waits)
             return replace(result, notes=(*result.notes, _WAITING)) if waits else result
 
@@ -138,6 +139,17 @@ class _Runner:
             return commit
         prepare()
         return self._execution.perform(self._frame, effect, work)
+
+    def _wait(self) -> bool:
+        """Whether the program asks again. A step that runs out of time is not kept, so the error has what it printed."""
+        try:
+            return self._process.wait() is not None
+        except Ended as ended:
+            output = self._process.output(ended=False)
+            said = " ".join(filter(None, (text.strip()[-500:] for text in (output.stdout, output.stderr))))
+            if ended.outcome and said:
+                ended.outcome = replace(ended.outcome, message=f"{ended.outcome.message} It last printed: {said}")
+            raise
 
     def _request(self, like: ModelCall | None) -> Held | None:
         """What the program is waiting for. If it is not there, it is revived, or failing that run again."""

@@ -148,6 +148,8 @@ class Task(Function, references.TaskRef, Generic[P, R]):
         """A variant that a program fills, in place of the built-in agent."""
         variant = self.options()
         variant._program, variant.name = program, os.path.basename(program["argv"][0])
+        variant._read = copy.copy(self._signature)
+        variant._read.name = variant.name  # For its errors.
         return variant
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
