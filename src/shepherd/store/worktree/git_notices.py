@@ -39,7 +39,7 @@ def require_finished(first: Recorded, last: Recorded) -> None:
 
 
 def left_behind(first: Recorded, last: Recorded, ref: str, *, current: bool) -> Iterator[str]:
-    """The commits and stashes that only the run has. `ref` names the run. With `current`, those of its branch too."""
+    """The commits and stashes that the run made. `ref` names the run. With `current`, those of its branch too."""
     for path, then, now in _states(first, last):
         known = {*then.branches().values(), then.head}
         made = {new for _, new, why in now.moves[len(then.moves) :] if not why.startswith(("checkout", "reset"))} - known
@@ -53,7 +53,7 @@ def left_behind(first: Recorded, last: Recorded, ref: str, *, current: bool) -> 
         for name, thing in what.items():
             command = f"shepherd export {ref} --git NEW_BRANCH --ref {shlex.quote(name)}"
             command += f" --repo {shlex.quote(path)}" if _in(path) else ""
-            yield f"The run made {thing}{_in(path)}, which your repository does not have. To fetch: {command}"
+            yield f"The run made {thing}{_in(path)}, which your repository may not have. To fetch: {command}"
 
 
 def surprises(first: Recorded, last: Recorded, root: Path) -> Iterator[str]:
