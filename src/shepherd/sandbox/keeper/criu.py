@@ -7,9 +7,10 @@ import ctypes
 import errno
 import fcntl
 import os
+import re
 import select
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -21,6 +22,7 @@ _SECONDS, _DETACH = 300, 2
 _ENVIRONMENT = {"PATH": "/proc/none", "GNUTLS_NO_IMPLICIT_INIT": "1"}  # It runs no program of the run's, and needs no TLS.
 _KILLED = "it was killed by signal"
 _PASSING = (_KILLED, *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM)))
+_MAPPED_FILE = re.compile(rb"^(?P<place>\w+-\w+ \S+ \w+) \S+ \d+ +(?P<path>/.*)", re.MULTILINE)
 _ALWAYS = "--unprivileged --no-default-config --manage-cgroups=ignore --file-locks -v1"
 
 
@@ -135,6 +137,39 @@ def adopted(holder: int, orphans: Sequence[int]) -> Iterator[None]:
     shown = {f"{holder}/task/{holder}/children": b"".join(b"%d " % pid for pid in orphans)}
     for name in (thread.rpartition("/")[2] for thread in procfs.threads(orphans)):
         shown[f"{name}/status"] = procfs.read(f"{name}/status").replace(b"\nPPid:\t1\n", b"\nPPid:\t%d\n" % holder)
+    with _shown_in_proc(shown):
+        yield
+
+
+@contextmanager
+def mappings_matched(pids: Iterable[int]) -> Iterator[None]:
+    """Have /proc give each mapped file the device and the inode that `stat` gives it, as it does by itself from Linux 6.8.
+
+    Before that it gives those of the file beneath an overlay, and without root CRIU refuses a file whose numbers differ.
+    """
+
+    def matched(line: re.Match[bytes]) -> bytes:
+        try:
+            file = os.stat(line["path"])
+        except OSError:  # It was deleted.
+            return line[0]
+        return b"%s %02x:%02x %d %s" % (
+            line["place"],
+            os.major(file.st_dev),
+            os.minor(file.st_dev),
+            file.st_ino,
+            line["path"],
+        )
+
+    if linux.version() >= (6, 8):
+        yield
+        return
+    with _shown_in_proc({f"{pid}/smaps": _MAPPED_FILE.sub(matched, procfs.read(f"{pid}/smaps")) for pid in pids}):
+        yield
+
+
+@contextmanager
+def _shown_in_proc(shown: dict[str, bytes]) -> Iterator[None]:
     with scratch() as directory, ExitStack() as mounts:
         for number, (path, text) in enumerate(shown.items()):
             with open(source := f"{directory}/{number}", "xb") as file:

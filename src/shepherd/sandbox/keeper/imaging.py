@@ -201,12 +201,13 @@ def _remove(image: int, name: str) -> None:
 def _one_tree(pids: Part, hold: Callable[[], int]) -> Iterator[tuple[int, int | None]]:
     roots = groups.roots(pids)
     if groups.is_one_job(pids):
-        yield roots[0], None
+        with criu.mappings_matched(pids):
+            yield roots[0], None
         return
     holder = hold()
     try:
         os.waitid(os.P_PID, holder, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-        with criu.adopted(holder, roots):
+        with criu.adopted(holder, roots), criu.mappings_matched([holder, *pids]):
             yield holder, holder
     finally:
         os.kill(holder, signal.SIGKILL)

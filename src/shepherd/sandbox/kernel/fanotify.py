@@ -6,7 +6,6 @@ the allowance that the user's editor and development servers live on.
 
 import ctypes
 import os
-import re
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,7 +27,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def sees_through_overlays() -> bool:
-    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= SINCE
+    return linux.version() >= SINCE
 
 
 class Listener:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -128,3 +129,7 @@ def leave_keyring() -> None:
     """Take a new, empty session keyring, so that the user's Kerberos tickets and the like are not inherited."""
     if number := {"x86_64": 250, "aarch64": 219, "riscv64": 219}.get(os.uname().machine):
         _libc.syscall(ctypes.c_long(number), ctypes.c_long(1), None)  # Where this is refused, keys are too.
+
+
+def version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
