@@ -24,7 +24,7 @@ _FILES = {
     'test("step", () => expect(step).toBe(Number(process.env.STEP)));\n',
 }
 _GET = "curl -sf --noproxy '*' http://127.0.0.1:5173/src"
-_INSTALL = 'npm install --offline --no-audit --no-fund --cache .npm --registry "$(<registry)"'
+_INSTALL = 'npm install --offline --no-audit --no-fund --cache .npm/node_modules --registry "$(<registry)"'
 _SERVE = (
     f"node_modules/.bin/vite --host 127.0.0.1 --strictPort &>/tmp/vite.$UID & until {_GET}/main.jsx; do sleep 0.05; done"
 )
@@ -39,7 +39,7 @@ def _project(root: Path) -> Path:
 
 
 def vite(scratch: Path, rounds: int = 50) -> dict[str, Figure]:
-    """The two sessions take turns, round by round. Each of ours lasts until its last image of the server is complete."""
+    """The two sessions take turns, round by round. Each step of ours lasts until its image of the server is complete."""
     bare, groups = _project(scratch / "bare"), []
     times: dict[str, dict[str, float]] = {"session": {}, "bare session": {}}
 
@@ -66,13 +66,14 @@ def vite(scratch: Path, rounds: int = 50) -> dict[str, Figure]:
                     timed("bare session", part, partial(on_host, line))
                 for line in lines:
                     timed("session", part, partial(sh, run, line))
-                timed("session", part, run.processes)  # The keeper answers once it has dumped.
+                    timed("session", "images", run.processes)  # The keeper answers once it has dumped.
         finally:
             for group in groups:
                 os.killpg(group, signal.SIGKILL)
         sh(fork := run.fork(), f"{_GET}/step.js")
         assert fork.restored.processes == "memory", fork.restored
     found = {f"{who}, {part}": figure([ms]) for who, spent in times.items() for part, ms in spent.items()}
+    found["session, but for images"] = figure([sum(times["session"].values()) - times["session"]["images"]])
     return found | {who: figure([sum(spent.values())]) for who, spent in times.items()}
 
 

@@ -60,6 +60,7 @@ ROWS = [
     Row("That step at 100,000 files and step 10,000", "late step", "step", 1.5),
     Row("A step beside an idle server, after 42,000 files were installed, against before", *_BESIDE, 2),
     Row("A session on a Vite project, against the same bare", "session", "bare session", 1.15),
+    Row("That, if each dump is over before the next command", "session, but for images", "bare session", None),
     Row("toolz's tests at step 500, against the host", "tests in a run", "tests on the host", 1.1),
     Row("First snapshot of 100,000 files, against `cp -a`", "first snapshot", "cp -a, 100,000", 2),
     Row("The same until a first command returns", "first snapshot and command", "cp -a, 100,000", 1.2),
