@@ -147,10 +147,11 @@ def main(names: list[str]) -> None:
         os.chmod(top := Path(directory), 0o755)
         (top / "home").mkdir()
         results["docker"] = docker_baseline.measure(top, FILES, rounds=16 if names else 64)
+        print(time.strftime("%T"), "docker", json.dumps(results["docker"]), file=sys.stderr)
         for name in names or MEASURES:
-            print(f"measuring {name}", file=sys.stderr)
-            results["root"] |= measure(name, 0, top)
-            results["not root"] |= measure(name, NOBODY, top)
+            for who, user in (("root", 0), ("not root", NOBODY)):
+                results[who] |= (found := measure(name, user, top))
+                print(time.strftime("%T"), name, who, json.dumps(found), file=sys.stderr)
         print(f"{machine}. Ratio (our median [99th percentile] : their median), in ms.\n\n{table(results)}", flush=True)
         if not names:
             (HERE / "results/speed.json").write_text(json.dumps(results, indent=1) + "\n")
