@@ -31,6 +31,8 @@ def _worth_merging(source: Source, stack: Stack) -> int:
     """How many layers, from the top."""
     best, hidden, weight = 0, 0, stack[-1].weight
     with suppress(Damaged):  # An older layer's tree may have been collected.
+        if len(stack) < 2 or not _replaced(source, tree.EMPTY, stack[-2].tree, stack[-1].tree):
+            return 0  # As for most seals. The rest takes as long as a diff of the whole run.
         for count in range(2, len(stack) + 1):
             layer, beneath = stack[-count], stack[-count - 1].tree if count < len(stack) else tree.EMPTY
             more = _replaced(source, beneath, layer.tree, stack[-1].tree)
