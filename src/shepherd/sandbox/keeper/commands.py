@@ -231,7 +231,7 @@ class Commands:
         if not (busy := self.reap()):
             self.sessions.clear()
         else:
-            self.watch.note_stranded()
+            self.watch.command_ended()
         return {
             "code": code,
             "timed_out": timed_out,

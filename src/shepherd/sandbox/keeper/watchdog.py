@@ -1,6 +1,7 @@
 """Inside a keeper: hold a run's processes, all together, to limits on their memory and their number.
 
-It looks a few times a second. Control groups would be exact, but take root or a service manager.
+It looks a few times a second, and less often at processes that lie still between two commands: a thousand live runs
+would otherwise keep two processors busy. Control groups would be exact, but take root or a service manager.
 Resource limits count reserved addresses, which breaks sanitizers and JITs, and do not bind root.
 """
 
@@ -13,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-_EVERY = 0.2
+_EVERY, _AT_REST = 0.2, 2.0  # Seconds between two looks.
 _DELETED = " (deleted)"
 _TO_TIDY = 8 << 20  # Left for a command that removes files, if those alone fill the memory.
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -31,12 +32,14 @@ class Watch:
         self._limits: dict[str, float] = {}
         self._notes: list[dict[str, str]] = []
         self._due = 0.0
+        self._between_commands = False
+        self._seen: object = None
         self._stranded: set[int] = set()
         self.shared: str | None = None  # A directory in memory that is the run's alone, and counts toward its limit.
 
     def hold_to(self, limits: dict[str, float] | None) -> None:
-        self._limits = limits or {}
-        if self._due < (now := time.monotonic()) - _EVERY:  # Nothing was running.
+        self._limits, self._between_commands = limits or {}, False
+        if abs(self._due - (now := time.monotonic())) > _EVERY:  # Nothing was running, or it lay still.
             self._due = now + _EVERY
 
     def look(self, timeout: float | None) -> float | None:
@@ -44,8 +47,9 @@ class Watch:
         if not self._limits:
             return timeout
         if (began := time.monotonic()) >= self._due:
-            self._enforce()
-            self._due = (now := time.monotonic()) + max(_EVERY, min(2.0, 20 * (now - began)))
+            before, self._seen = self._seen, self._enforce()
+            least = _AT_REST if self._between_commands and before == self._seen else _EVERY
+            self._due = (now := time.monotonic()) + max(least, min(_AT_REST, 20 * (now - began)))
         left = max(0.0, self._due - time.monotonic())
         return left if timeout is None else min(left, timeout)
 
@@ -54,9 +58,9 @@ class Watch:
         notes, self._notes = self._notes, []
         return notes
 
-    def note_stranded(self) -> None:
+    def command_ended(self) -> None:
         """Note each process whose working directory has gone since the last call. An overlay renames one by copying it."""
-        stranded = set()
+        stranded, self._between_commands = set(), True
         for pid, process in _descendants().items():
             with suppress(OSError):
                 directory = os.readlink(f"/proc/{pid}/cwd")
@@ -69,7 +73,8 @@ class Watch:
                         self._note(f"{text}; restart it in its new directory", "directory")
         self._stranded = stranded
 
-    def _enforce(self) -> None:
+    def _enforce(self) -> object:
+        """Gives what it saw."""
         ours, memory, count = _descendants(), self._limits["memory"], self._limits["processes"]
         files = 0
         if self.shared:
@@ -84,6 +89,7 @@ class Watch:
                 del shares[largest := max(shares, key=shares.__getitem__)]
                 _signal({largest}, signal.SIGKILL)
                 self._note(f"the run used more than {memory / 2**20:.0f} MB, and {ours[largest].name} was killed", "memory")
+        return ours, files
 
     def _note(self, text: str, limit: str) -> None:
         if (note := {"kind": "limit", "limit": limit, "text": text}) not in self._notes:
