@@ -31,6 +31,7 @@ def test_reading_imports_no_sandbox_and_no_library(work, root):
     for words in (["--help"], ["log", "work"], ["ls"]):
         loaded = python(code, root, *words).splitlines()[-1].split()
         assert not [name for name in loaded if name.startswith(("shepherd.sandbox", "pydantic", "openai", "asyncio"))]
+        assert ("shepherd.store" in loaded) == (words != ["--help"])
 
 
 def test_exec_passes_on_output_and_code(cli):

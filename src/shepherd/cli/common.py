@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from shepherd.cli.failures import UsageError
 from shepherd.errors import ShepherdError
 from shepherd.history import reports
 from shepherd.history.history import History, open_history
@@ -16,14 +17,6 @@ from shepherd.store import location
 from shepherd.store.runs import RunRecord
 from shepherd.trace.commit import Commit
 from shepherd.trace.grants import relative
-
-
-class UsageError(ShepherdError):
-    """The command itself is wrong. It exits with 2."""
-
-
-class Terminated(KeyboardInterrupt):
-    """SIGTERM or SIGHUP, which end a verb as Ctrl-C does."""
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from shepherd.cli import approve, common, output, render, running
+from shepherd.cli.failures import UsageError
 from shepherd.cli.start import demo_project
 from shepherd.cli.watch import Watcher
 from shepherd.errors import ShepherdError
@@ -42,7 +43,7 @@ def check_options(run: Run, args: Namespace) -> None:
         what, why = "a run with no task", "You make its steps, with `exec` or `shell`."
         if is_wrapped(run):
             what, why = "a wrapped run", "Its agent chooses its own model and tools."
-        raise common.UsageError(f"--model, --approve and --unguarded are not for {what}.", f"Leave them out. {why}")
+        raise UsageError(f"--model, --approve and --unguarded are not for {what}.", f"Leave them out. {why}")
     if args.model:
         name_of(args.model)
 

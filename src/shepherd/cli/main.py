@@ -1,7 +1,6 @@
 """The entry point. It imports the chosen verb's module and no other, so that each verb starts quickly."""
 
 import argparse
-import errno
 import os
 import signal
 import sys
@@ -13,9 +12,8 @@ from types import ModuleType
 from typing import NoReturn
 
 from shepherd.cli import output
-from shepherd.cli.common import Terminated, UsageError
-from shepherd.errors import Conflict, Diverged, ShepherdError
-from shepherd.store.files.merge import Clash
+from shepherd.cli.failures import Terminated, UsageError, explain
+from shepherd.errors import ShepherdError
 
 GROUPS = {
     "Start": {
@@ -78,7 +76,6 @@ VERBS = {verb: summary for group in GROUPS.values() for verb, summary in group.i
 _FOLDERS = ("start", "look", "rewind", "steer", "processes", "results", "admin")  # One for each group.
 _FOLDER_OF = {verb: folder for folder, group in zip(_FOLDERS, GROUPS.values(), strict=True) for verb in group}
 DAILY = ("wrap", "log", "diff", "undo", "apply")
-INTERRUPTED = 130
 
 
 class Parser(argparse.ArgumentParser):
@@ -153,29 +150,6 @@ def _version() -> str:
         return version("shepherd-runtime")
     except PackageNotFoundError:
         return "(not installed)"
-
-
-def explain(error: BaseException, as_json: bool) -> int:
-    """Say what went wrong and what to do next, and give the exit code."""
-    more: dict[str, object] = {}
-    if isinstance(error, ShepherdError):
-        cause, hint, code = error.cause, error.hint, 2 if isinstance(error, UsageError) else 1
-    elif isinstance(error, OSError):
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        cause = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
-        hint, code = "Free some space, and try again." if full else "Check the path and its permissions.", 1
-    else:
-        hint = error.args[0] if error.args else "Every step that had ended is kept: see `shepherd ls`."
-        cause, code = "Interrupted.", INTERRUPTED
-    if isinstance(error, Conflict):
-        more = {"conflicts": [getattr(one, "path", str(one)) for one in error.conflicts]}
-        more["versions"] = {one.path: one.hunks for one in error.conflicts if isinstance(one, Clash) and one.hunks}
-    if isinstance(error, Diverged):
-        more = {"step": error.step}
-    output.error(cause, hint := output.in_flags(hint))
-    if as_json:
-        output.print_json({"error": {"type": type(error).__name__, "cause": cause, "hint": hint, **more}})
-    return code
 
 
 def _interrupt(*_: object) -> NoReturn:

@@ -5,6 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from shepherd.cli import common, output
+from shepherd.cli.failures import UsageError
 from shepherd.runtime import internal
 from shepherd.runtime.run import Run
 from shepherd.runtime.tasks.handles import Handle
@@ -37,7 +38,7 @@ def granted(ws: Workspace, args: Namespace) -> list[Handle]:
     if getattr(args, "in_image", False):
         if not args.image or args.read_only or getattr(args, "live", False):
             hint = "Give --image, and neither --read-only nor --live."
-            raise common.UsageError("--in-image works on an image's files, and on none of yours.", hint)
+            raise UsageError("--in-image works on an image's files, and on none of yours.", hint)
         args.system = True
         return beyond_files(ws, args)
     frozen = [ws.repo(within(ws, path), ReadOnly) for path in args.read_only]

@@ -6,6 +6,7 @@ from argparse import SUPPRESS, Action, ArgumentParser, Namespace
 from contextlib import suppress
 
 from shepherd.cli import common, main, output
+from shepherd.cli.failures import UsageError
 from shepherd.errors import ShepherdError
 from shepherd.trace import tree
 from shepherd.trace.commit import objects, work_tree
@@ -58,7 +59,7 @@ def run(args: Namespace) -> None:
     elif args.shell:
         output.result(args, {"script": _SCRIPTS[args.shell]}, _SCRIPTS[args.shell])
     else:
-        raise common.UsageError("No shell was named.", f"Give one of: {', '.join(_SCRIPTS)}.")
+        raise UsageError("No shell was named.", f"Give one of: {', '.join(_SCRIPTS)}.")
 
 
 def _candidates(args: Namespace, before: list[str], word: str) -> list[str]:

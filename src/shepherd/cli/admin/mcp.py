@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import common, running
+from shepherd.cli.failures import UsageError
 from shepherd.runtime import internal
 
 
@@ -17,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     if args.run and (args.network or args.system or args.read_only or args.image):
-        raise common.UsageError("A run keeps the grants and the image that it began with.", "Leave out those, or --run.")
+        raise UsageError("A run keeps the grants and the image that it began with.", "Leave out those, or --run.")
     from shepherd.integrations import mcp
 
     ws = running.workspace(args)

@@ -4,6 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import common, output, render, running
+from shepherd.cli.failures import UsageError
 from shepherd.runtime import internal
 from shepherd.runtime.control.bisecting import SKIP
 from shepherd.runtime.run import Run
@@ -31,7 +32,7 @@ def run(args: Namespace) -> None:
         result = results[step] = internal.step(fork, Shell(command, args.timeout, ".")).outcome
         output.note(f"step {step}: { {0: 'passes', SKIP: 'skipped'}.get(result.exit_code, 'fails') }", "dim")
         if result.exit_code == 127 and len(results) == 1:
-            raise common.UsageError(f"The check cannot be run: {result.stderr.strip()}", "Try it with `shepherd exec`.")
+            raise UsageError(f"The check cannot be run: {result.stderr.strip()}", "Try it with `shepherd exec`.")
         return results[step]
 
     commit = found.bisect(check)

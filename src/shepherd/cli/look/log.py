@@ -5,6 +5,7 @@ from bisect import bisect
 from collections.abc import Sequence
 
 from shepherd.cli import common, output, render
+from shepherd.cli.failures import UsageError
 from shepherd.cli.output import clean, paint
 from shepherd.cli.watch import Watcher
 from shepherd.history import prompts, reports, search
@@ -33,10 +34,10 @@ def run(args: Namespace) -> None:
     paths = common.paths(history.root, args.paths)
     is_filtered = bool(paths) or args.grep is not None
     if is_filtered and (args.graph or args.follow):
-        raise common.UsageError("--graph and --follow show every step.", "Leave out --grep and the paths.")
+        raise UsageError("--graph and --follow show every step.", "Leave out --grep and the paths.")
     if args.graph:
         if args.last:
-            raise common.UsageError("A graph has no last steps.", "Give either -n or --graph.")
+            raise UsageError("A graph has no last steps.", "Give either -n or --graph.")
         return _graph_json(history, found) if args.json else draw(history, found)
     trace = history.trace(found).to(head)
     steps: Sequence[int] = range(len(trace))

@@ -4,6 +4,7 @@ import time
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import common, output, running
+from shepherd.cli.failures import UsageError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,7 +19,7 @@ def run(args: Namespace) -> None:
     ports = sorted({port for one in chosen.processes() for port in one.ports})
     if args.port is None and len(ports) != 1:
         cause = f"{chosen.name} listens on {', '.join(map(str, ports)) or 'no port'}."
-        raise common.UsageError(cause, f"Name one: shepherd port {chosen.name} PORT")
+        raise UsageError(cause, f"Name one: shepherd port {chosen.name} PORT")
     inside = ports[0] if args.port is None else args.port
     with chosen.forward(inside, args.local) as forward:
         output.result(args, {"port": inside, "local": forward.port}, f"http://127.0.0.1:{forward.port}")

@@ -4,6 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import common, output
+from shepherd.cli.failures import UsageError
 from shepherd.history.trace import Trace
 from shepherd.store.worktree import git_export
 from shepherd.trace import export, summary
@@ -33,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     for flag, needs in _GOES_WITH.items():
         if getattr(args, flag) and getattr(args, needs) in (None, False):
-            raise common.UsageError(f"--{flag} goes with --{needs}.", "See `shepherd export --help`.")
+            raise UsageError(f"--{flag} goes with --{needs}.", "See `shepherd export --help`.")
     output.show_warnings()
     history = common.history(args)
     if args.ref:

@@ -2,7 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from shepherd.cli import common, output, running
+from shepherd.cli import output, running
+from shepherd.cli.failures import UsageError
 from shepherd.runtime import internal
 
 
@@ -16,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
 
     if not 0 < args.max_size < float("inf"):
-        raise common.UsageError(f"{args.max_size} is not a size.", "Give a number of GiB above 0.")
+        raise UsageError(f"{args.max_size} is not a size.", "Give a number of GiB above 0.")
     ws = running.workspace(args)
     row = internal.record(ws.load(args.file, name=args.name, trust=args.trust, max_size=max(int(args.max_size * 2**30), 1)))
     asks = row.info.imported.asks if row.info.imported else []

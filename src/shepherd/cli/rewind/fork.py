@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import common, drive, output, render, running
+from shepherd.cli.failures import UsageError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,11 +17,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int | None:
     if args.say is not None and not common.text(args.say, "The note").strip():
-        raise common.UsageError("The note is empty.", "Give --say some text.")
+        raise UsageError("The note is empty.", "Give --say some text.")
     if args.paused and (args.model or args.approve or args.unguarded):
-        raise common.UsageError(
-            "--model, --approve and --unguarded are for a fork that continues.", "Give them to `resume`."
-        )
+        raise UsageError("--model, --approve and --unguarded are for a fork that continues.", "Give them to `resume`.")
     source, commit = running.locate(ws := running.workspace(args), args.ref)
     drive.check_options(source, args)
     fork = source.fork(commit, args.name, grant=running.beyond_files(ws, args))

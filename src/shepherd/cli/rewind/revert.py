@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from shepherd.cli import common, drive, output, render, running
+from shepherd.cli.failures import UsageError
 from shepherd.history import contact
 
 
@@ -20,9 +21,7 @@ def run(args: Namespace) -> None:
     else:
         found, target = running.locate(ws, args.ref, sole=True)
         if args.ref in (found.name, found.id):
-            raise common.UsageError(
-                "No step was given.", f"Write {found.name}@STEP. `shepherd log {found.name}` lists them."
-            )
+            raise UsageError("No step was given.", f"Write {found.name}@STEP. `shepherd log {found.name}` lists them.")
     left, outside = found.head, contact.left_behind(found.trace, target)
     found.revert(target)
     about = running.run_json(found)

@@ -5,7 +5,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from statistics import fmean
 
-from shepherd.cli import common, output, running
+from shepherd.cli import output, running
+from shepherd.cli.failures import UsageError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,9 +26,9 @@ def run(args: Namespace) -> int:
     from shepherd.integrations import harbor_folder, harbor_job
 
     if not (model := args.model or os.environ.get("SHEPHERD_MODEL")):
-        raise common.UsageError("No model was given.", "Give --model anthropic:NAME, or --model oracle to check the tasks.")
+        raise UsageError("No model was given.", "Give --model anthropic:NAME, or --model oracle to check the tasks.")
     if args.k < 1:
-        raise common.UsageError(f"-k {args.k} is not a number of attempts.", "Give 1 or more.")
+        raise UsageError(f"-k {args.k} is not a number of attempts.", "Give 1 or more.")
     ws = running.workspace(args, warns=True)
     folders = harbor_folder.find(Path(args.path), args.include, args.exclude)
     done: dict[Path, list[harbor_job.Attempt]] = {folder.path: [] for folder in folders}

@@ -10,7 +10,7 @@ from typing import Any
 
 from shepherd import models
 from shepherd.cli import common, drive, output, running
-from shepherd.cli.common import UsageError
+from shepherd.cli.failures import UsageError
 from shepherd.errors import Invalid, ShepherdError
 from shepherd.models.settings import Settings
 from shepherd.runtime import internal

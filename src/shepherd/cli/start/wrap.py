@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from shepherd.cli import common, output, render, running
+from shepherd.cli.failures import UsageError
 from shepherd.errors import ShepherdError
 from shepherd.history import prompts
 from shepherd.integrations.wrap import direct
@@ -44,12 +45,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     words = args.agent[1:] if args.agent[:1] == ["--"] else args.agent
     if not (words or args.again or args.ref):
-        raise common.UsageError("There is no agent to run.", "Give its command line: shepherd wrap --live claude")
+        raise UsageError("There is no agent to run.", "Give its command line: shepherd wrap --live claude")
     ws, env = running.workspace(args), dict(map(_variable, args.env))
     earlier, commit = running.locate(ws, args.ref) if args.ref else _last(ws, words) if args.again else (None, None)
     had = internal.start(earlier).agent if earlier else ()
     if not (words or had):
-        raise common.UsageError(f"{args.ref} has no agent.", f"Name one: shepherd wrap --from {args.ref} claude")
+        raise UsageError(f"{args.ref} has no agent.", f"Name one: shepherd wrap --from {args.ref} claude")
     if earlier:
         ws = _with_its_image(ws, earlier, args)
     argv = list(words or had)
@@ -59,7 +60,7 @@ def run(args: Namespace) -> int:
     elif earlier and args.again and (earlier.prompts or agents.is_resuming(had)):
         argv = agents.resuming(argv)
     if any(map(upstream.holds_key, (*argv, *env.values()))):
-        raise common.UsageError("An argument or a variable holds an API key.", "Leave it out: the gateway adds it.")
+        raise UsageError("An argument or a variable holds an API key.", "Leave it out: the gateway adds it.")
     is_direct = args.direct or bool(earlier and not words and internal.record(earlier).info.direct)
     if is_direct:
         args.network += direct.hosts(agents.account(argv))
@@ -70,7 +71,7 @@ def run(args: Namespace) -> int:
         )
     if args.ref and earlier and commit:
         if args.read_only:
-            raise common.UsageError("--from keeps the directories that its run may write in.", "Leave out --read-only.")
+            raise UsageError("--from keeps the directories that its run may write in.", "Leave out --read-only.")
         made = internal.fork_for_agent(earlier, commit, args.name, running.beyond_files(ws, args), tuple(argv))
     else:
         made = internal.open_for_agent(ws, args.name, running.granted(ws, args), tuple(argv))
@@ -97,10 +98,10 @@ def _with_its_image(ws: Workspace, earlier: Run, args: Namespace) -> Workspace:
     start = internal.start(earlier)
     source = start.image["source"] if start.image else None
     if args.in_image or (args.image and internal.image_source(args.image) != source):
-        raise common.UsageError(f"This keeps the system of {earlier.name}.", "Leave out --image and --in-image.")
+        raise UsageError(f"This keeps the system of {earlier.name}.", "Leave out --image and --in-image.")
     if args.again and source and not start.policy.paths:
         hint = f"Continue from its last step: shepherd wrap --from {earlier.name}"
-        raise common.UsageError(f"{earlier.name} worked on its image's files, and --continue takes yours.", hint)
+        raise UsageError(f"{earlier.name} worked on its image's files, and --continue takes yours.", hint)
     args.image = source
     return internal.with_image(ws, source) if source else ws
 
@@ -207,9 +208,7 @@ def _report(run: Run, args: Namespace, code: int | None) -> int:
 def _variable(given: str) -> tuple[str, str]:
     name, equals, value = given.partition("=")
     if not name or not (equals or name in os.environ):
-        raise common.UsageError(
-            f"--env {given}: there is no such variable.", "Give NAME=VALUE, or the name of one that is set."
-        )
+        raise UsageError(f"--env {given}: there is no such variable.", "Give NAME=VALUE, or the name of one that is set.")
     return name, value if equals else os.environ[name]
 
 

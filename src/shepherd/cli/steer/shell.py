@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from shepherd.cli import common, output, render, running
+from shepherd.cli.failures import Terminated
 from shepherd.cli.steer.exec import show
 from shepherd.errors import ShepherdError
 from shepherd.runtime.run import Run
@@ -43,7 +44,7 @@ def run(args: Namespace) -> None:
                 output.note("")
             break
         except KeyboardInterrupt as error:
-            if not interactive or isinstance(error, common.Terminated):
+            if not interactive or isinstance(error, Terminated):
                 raise
             output.note("")
     if not (in_place or changed or args.name):
