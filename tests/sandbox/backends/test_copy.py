@@ -170,6 +170,10 @@ linux = "O_PATH|O_TMPFILE|O_NOATIME|.*xattr|pidfd.*|memfd.*|sched_.*affinity|e(p
 for module in (os, select, socket, fcntl):
     for name in filter(re.compile(linux + "|F_OFD.*|F_SETPIPE_SZ|fdatasync|splice|unshare|setns").fullmatch, dir(module)):
         delattr(module, name)
+def symbol(library, name, find=ctypes.CDLL.__getitem__):
+    assert name.startswith("posix_"), f"macOS may lack {name}"
+    return find(library, name)
+ctypes.CDLL.__getitem__ = symbol
 import sysconfig; sysconfig.get_config_vars()
 sys.platform = "darwin"
 sandbox = [f"sandbox.{name}" for name in ("copy.backend", "keeper.copy_keeper", "net.proxy")]

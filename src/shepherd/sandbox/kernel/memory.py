@@ -12,7 +12,7 @@ from itertools import compress
 
 from shepherd.sandbox.kernel import procfs
 
-_read_from = ctypes.CDLL(None).process_vm_readv
+_libc = ctypes.CDLL(None)
 _Vector = ctypes.c_size_t * 2
 _SOFT_DIRTY, _EXCLUSIVE, _OF_FILE, _PRESENT = 1 << 55, 1 << 56, 1 << 61, 1 << 63  # In /proc/PID/pagemap.
 _BITS, _UNWRITTEN = _SOFT_DIRTY | _EXCLUSIVE | _OF_FILE | _PRESENT, _EXCLUSIVE | _PRESENT
@@ -21,7 +21,7 @@ _BITS, _UNWRITTEN = _SOFT_DIRTY | _EXCLUSIVE | _OF_FILE | _PRESENT, _EXCLUSIVE |
 def read(pid: int, address: int, buffer: memoryview) -> None:
     local = _Vector(ctypes.addressof(ctypes.c_char.from_buffer(buffer)), len(buffer))
     one, flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
-    if _read_from(pid, local, one, _Vector(address, len(buffer)), one, flags) != len(buffer):
+    if _libc.process_vm_readv(pid, local, one, _Vector(address, len(buffer)), one, flags) != len(buffer):
         with open(f"/proc/{pid}/mem", "rb", buffering=0) as file:  # Slower, but it reads what the process itself may not.
             if os.preadv(file.fileno(), [buffer], address) != len(buffer):
                 raise OSError(errno.EIO, "a part of its memory cannot be read")
