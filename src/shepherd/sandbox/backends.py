@@ -79,7 +79,7 @@ def _try(store: Store) -> str | None:
         if store.root("probe") != empty:
             with batch.publish():
                 store.set_root("probe", "trees", empty)
-    backend = OverlayBackend(store, unenforced=True)
+    backend = OverlayBackend(store)
     backend.layers.subdirectory = "/probe"  # Apart, so that no snapshot is built on top of its layer.
     sandbox = backend.sandbox(Start("/probe", Policy.of({".": True})), empty, State(empty), None)
     try:
@@ -99,7 +99,7 @@ def choose(name: str, store: Store, progress: Progress | None = None, *, unenfor
     images.limit()
     if name != "copy":
         if (reason := why_no_overlay(store)) is None:
-            return OverlayBackend(store, progress, unenforced=unenforced)
+            return OverlayBackend(store, progress)
         if name == "overlay":
             raise ShepherdError(
                 f"The overlay backend cannot work here. {reason}", "Run `shepherd doctor`, or choose `copy`."

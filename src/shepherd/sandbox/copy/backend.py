@@ -220,8 +220,7 @@ class Copy(Sandbox):
             target = os.path.normpath(f"{slot.work}/{path}")
             if os.path.realpath(target) != target:
                 raise ShepherdError(f"The granted path {path} goes through a symbolic link.", "Grant where it leads.")
-            if not os.path.exists(target):
-                narrowing.make_missing(target)
+            narrowing.make_missing(target)
             paths.append((target, writable))
         # The loopback is the host's, so even a run's own server is reached only at a port that the grant names.
         ports = [int(found[1]) for name in policy.hosts if (found := _LOOPBACK_PORT.fullmatch(name))]

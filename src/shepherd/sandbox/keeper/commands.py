@@ -212,7 +212,7 @@ class Commands:
         max_output: int,
         files: dict[str, bytes],
         collect: str | None,
-        limits: dict[str, float] | None = None,
+        limits: dict[str, float],
     ) -> dict[str, Any]:
         """Run a command to its end. It finds `files` in the exchange directory, and may leave `collect`."""
         self._count += 1

@@ -37,8 +37,8 @@ class Watch:
         self._stranded: set[int] = set()
         self.shared: str | None = None  # A directory in memory that is the run's alone, and counts toward its limit.
 
-    def hold_to(self, limits: dict[str, float] | None) -> None:
-        self._limits, self._between_commands = limits or {}, False
+    def hold_to(self, limits: dict[str, float]) -> None:
+        self._limits, self._between_commands = limits, False
         if abs(self._due - (now := time.monotonic())) > _EVERY:  # Nothing was running, or it lay still.
             self._due = now + _EVERY
 

@@ -51,8 +51,8 @@ _ANCHOR_AT = 200  # New entries in one that cannot be sealed.
 class OverlayBackend:
     name = "overlay"
 
-    def __init__(self, store: Store, progress: Progress | None = None, *, unenforced: bool = False) -> None:
-        self.store, self._unenforced = store, unenforced
+    def __init__(self, store: Store, progress: Progress | None = None) -> None:
+        self.store = store
         self.layers = Layers(store, progress)
         self.spares = Spares(self.layers)
 
@@ -64,7 +64,7 @@ class OverlayBackend:
         zygote().launch(argv, env | ({"LD_PRELOAD": shim} if shim else {}), fds)
 
     def enforcement(self, start: Start, user: str | None = None) -> dict[str, Any]:
-        return plan.enforcement(start, user or host.chosen_user(), unenforced=self._unenforced)
+        return plan.enforcement(start, user or host.chosen_user())
 
     def close(self) -> None:
         self.spares.clear()

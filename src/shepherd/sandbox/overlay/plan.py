@@ -150,7 +150,7 @@ def environment(start: Start, policy: Policy) -> dict[str, str]:
     return env
 
 
-def enforcement(start: Start, chosen_user: str, *, unenforced: bool) -> dict[str, Any]:
+def enforcement(start: Start, chosen_user: str) -> dict[str, Any]:
     """Mounts and namespaces enforce every grant, so that nothing is ever left for `unenforced` to waive."""
     found: dict[str, Any] = {
         "backend": "overlay",
