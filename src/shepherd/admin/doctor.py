@@ -26,6 +26,7 @@ from shepherd.trace.grants import Policy, ReadWrite
 
 _PYTHON = f"{shlex.quote(sys.executable)} -S -c"
 _SERVER = "import socket, time; s = socket.create_server(('127.0.0.1', 8000)); time.sleep(60)"
+_COMPILER = "Install a C compiler, then reinstall Shepherd."
 MEMORY = "servers' memory"
 
 
@@ -62,7 +63,7 @@ def large_trees() -> Finding:
     if native.library():
         return Finding("large trees", True, "small files are read and written in bulk")
     detail = "files are read and written one by one, which takes about twice as long"
-    return Finding("large trees", False, detail, "Install a C compiler, then reinstall Shepherd.")
+    return Finding("large trees", False, detail, _COMPILER)
 
 
 def _caches(store: Store) -> Finding:
@@ -113,7 +114,7 @@ def _copy(ws: Workspace) -> Finding:
 
 def basics(ws: Workspace) -> Iterator[Finding]:
     yield _tried("overlay backend", _jail, ws, "Use Linux 6.2 or later, with `landlock` in its `lsm=` boot option.")
-    yield _tried("renaming directories", _rename, ws, "Install a C compiler, then reinstall Shepherd.")
+    yield _tried("renaming directories", _rename, ws, _COMPILER)
 
 
 def memory(ws: Workspace) -> Finding:

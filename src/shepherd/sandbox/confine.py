@@ -87,6 +87,6 @@ def apply(rules: Rules) -> None:
         writable = [*(path for path, can in rules["paths"] if can), *_DEVICES]
         listable = [path for path in shown if path in system_paths() and not within(rules["root"], path)]
         landlock.restrict(readable, writable, listable=listable, ports=rules["ports"])
-    linux.prctl(38, 1)  # No new privileges: a program that root starts gets back none of what is dropped here.
+    linux.prctl(linux.NO_NEW_PRIVILEGES, 1)  # A program that root starts gets back none of what is dropped here.
     if number := _CAPSET.get(os.uname().machine):
         linux.syscall(number, "drop capabilities", struct.pack("Ii", 0x20080522, 0), bytes(24))

@@ -76,8 +76,7 @@ class _Keeper:
         if self._memory != (size := min(int(limits["memory"]), _TMPFS_SIZE)):
             self._memory = size
             with suppress(OSError):  # They are larger already.
-                flags = linux.REMOUNT | linux.NOSUID | linux.NODEV
-                linux.mount("", volatile.SHARED, flags=flags, options=f"size={size}")
+                linux.mount("", volatile.SHARED, flags=linux.REMOUNT | stage.PLAIN, options=f"size={size}")
 
     def arrange(self, fds: list[int], plan: dict[str, Any]) -> None:
         """Mount all but the workspace. If that fails, `mount` says so."""
