@@ -1,1 +1,1 @@
-"""Looking after a host and a store: `doctor`, `gc` and `check`."""
+"""Looking after a host and a store: `doctor`, `setup`, `gc` and `check`."""

@@ -30,7 +30,7 @@ MOVE_AT_MOST = 24  # Entries to rewrite in place; more, and new mounts are cheap
 
 
 class Entrance(NamedTuple):
-    """How a task's process gets in: the root's path there, and descriptors for `enter.enter`."""
+    """How a task's process gets in: the root's path there, and descriptors for `body/process/enter.py`."""
 
     root: str
     fds: list[int]

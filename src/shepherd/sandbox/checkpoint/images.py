@@ -33,7 +33,7 @@ class Images:
         self.directory = f"{cache}/images"
 
     @contextmanager
-    def ways(self) -> Iterator[list[int]]:
+    def descriptors(self) -> Iterator[list[int]]:
         """A keeper's descriptors on the host's root and on the cache."""
         with ExitStack() as opened:
             fds = []

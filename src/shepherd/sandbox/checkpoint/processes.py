@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _PATIENCE = 15.0  # Seconds for a restarted server to listen again.
 _SUBSHELL = ["(subshell)"]
-_VEIL, _SHORTEST_SECRET = "${SHEPHERD_ENV:%s}", 6  # What a record has in place of a value that was passed in.
+_PLACEHOLDER, _SHORTEST_SECRET = "${SHEPHERD_ENV:%s}", 6  # What a record has in place of a value that was passed in.
 
 # {"processes": [...], "logs": [...]}, from `procfs.describe` and `Commands.written`. Of a process, only
 # `pid`, `parent`, `argv` and `cwd` are needed. Its `policy` is given if that is narrower than the run's.
@@ -63,14 +63,14 @@ def write(sink: Sink, sandbox: Sandbox, root: str, report: Report, **memory: str
     given, pids = sandbox.command_environment(sandbox.start.policy), {one["pid"] for one in report["processes"]}
     earlier = {one["pid"]: one for one in previous.get("processes", ())}
 
-    def veiled(text: str) -> str:
+    def redacted(text: str) -> str:
         for name in passed:
-            text = text.replace(given[name], _VEIL % name) if len(given.get(name, "")) >= _SHORTEST_SECRET else text
+            text = text.replace(given[name], _PLACEHOLDER % name) if len(given.get(name, "")) >= _SHORTEST_SECRET else text
         return text
 
     def entry(one: _Entry) -> _Entry:
-        argv, env = list(map(veiled, _argv(one["argv"]))), one.get("env", {})
-        env = {name: veiled(value) for name, value in env.items() if given.get(name) != value and name not in withheld}
+        argv, env = list(map(redacted, _argv(one["argv"]))), one.get("env", {})
+        env = {name: redacted(value) for name, value in env.items() if given.get(name) != value and name not in withheld}
         # A process that an earlier driver started holds values that this one may not know to be secret.
         if withheld and (old := earlier.get(one["pid"])) and (old["argv"][0], len(old["argv"])) == (argv[0], len(argv)):
             argv, env = old["argv"], old["env"]

@@ -1,1 +1,1 @@
-"""All that runs in a keeper, the process that supervises one live run."""
+"""All that runs in a zygote or in a keeper, the process that supervises one live run."""

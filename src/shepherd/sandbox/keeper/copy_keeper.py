@@ -133,7 +133,7 @@ class _Keeper:
         return {}
 
 
-def _tend(zygote: socket.socket, fd: int, places: dict[str, str]) -> None:
+def _keep(zygote: socket.socket, fd: int, places: dict[str, str]) -> None:
     zygote.close()
     driver = socket.socket(fileno=fd)
     keeper = _Keeper(driver, places["spool"], places["exchange"])
@@ -161,6 +161,6 @@ def main(fd: int) -> None:
         while True:
             places, fds = wire.receive(driver)
             wire.send(driver, None)
-            fork(partial(_tend, driver, fds[0], places))
+            fork(partial(_keep, driver, fds[0], places))
             for one in fds:
                 os.close(one)

@@ -21,7 +21,7 @@ PROBE = "criu.kdat"  # What CRIU found out about the kernel. Finding it again ta
 _SECONDS, _DETACH = 300, 2
 _ENVIRONMENT = {"PATH": "/proc/none", "GNUTLS_NO_IMPLICIT_INIT": "1"}  # It runs no program of the run's, and needs no TLS.
 _KILLED = "it was killed by signal"
-_PASSING = (_KILLED, *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM)))
+_TRANSIENT = (_KILLED, *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM)))
 _MAPPED_FILE = re.compile(rb"^(?P<place>\w+-\w+ \S+ \w+) \S+ \d+ +(?P<path>/.*)", re.MULTILINE)
 _ALWAYS = "--unprivileged --no-default-config --manage-cgroups=ignore --file-locks -v1"
 
@@ -30,9 +30,9 @@ class Failure(OSError):
     """CRIU could not do it. The text says why, in its words."""
 
     @property
-    def is_passing(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the cause lay with the machine, and not with the processes."""
-        return any(words in str(self) for words in _PASSING)
+        return any(words in str(self) for words in _TRANSIENT)
 
 
 def spawn_capable(argv: list[str], env: dict[str, str], fds: Sequence[int]) -> int:
@@ -41,7 +41,7 @@ def spawn_capable(argv: list[str], env: dict[str, str], fds: Sequence[int]) -> i
 
 
 class Criu:
-    """`program` is from `images.find_criu`. `host` is the host's root, and `cache` where images lie."""
+    """`program` is from `program.find_criu`. `host` is the host's root, and `cache` where images lie."""
 
     def __init__(self, program: dict[str, Any], host: int, cache: int) -> None:
         self._program, self._host, self._cache = program, host, cache

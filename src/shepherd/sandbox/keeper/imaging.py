@@ -63,7 +63,7 @@ class _Refusal(NamedTuple):
     times: int
     due: int
     overdue: int
-    is_passing: bool
+    is_transient: bool
 
 
 class Imager:
@@ -103,7 +103,7 @@ class Imager:
     @property
     def may_do_better(self) -> bool:
         """Whether another dump of the very same processes could hold more of them."""
-        return any(refusal.is_passing for refusal in self._refusals.values())
+        return any(refusal.is_transient for refusal in self._refusals.values())
 
     def _why_not(self, job: Job, part: Part) -> str | None:
         if not job.tool:
@@ -124,9 +124,9 @@ class Imager:
         """The more often a part has failed, and the longer that took, the more steps go by until its next try."""
         times = self._refusals[min(part)].times + 1 if min(part) in self._refusals else 1
         why, steps = f"CRIU could not dump them ({failure})", 4 ** (times - 1) + int(20 * seconds)
-        soon, late = (min(times, 8),) * 2 if failure.is_passing else (steps, 8 * steps)
+        soon, late = (min(times, 8),) * 2 if failure.is_transient else (steps, 8 * steps)
         self._refusals[min(part)] = _Refusal(
-            why, _shape(part), times, self._dumps + soon, self._dumps + late, failure.is_passing
+            why, _shape(part), times, self._dumps + soon, self._dumps + late, failure.is_transient
         )
         return why
 

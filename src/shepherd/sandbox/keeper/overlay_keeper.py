@@ -64,7 +64,7 @@ class _Keeper:
             if not self._failure:
                 hostview.host_home(home)
 
-    def _go_on_from(self, readings: list[int], last: int) -> None:
+    def _set_clocks(self, readings: list[int], last: int) -> None:
         """Set the clocks back to an image's, where the kernel has time namespaces."""
         if self._last_pid is not None and os.path.exists("/proc/self/timens_offsets"):
             jail.end_spares()
@@ -95,7 +95,7 @@ class _Keeper:
         if spare and not self._arranged.is_current():
             raise OSError(errno.ESTALE, "the host has changed since this keeper was made")
         if since:
-            self._go_on_from(*since)
+            self._set_clocks(*since)
         self._volumes = self._arranged.enter(**workspace)
         self._loan = owners.Loan(self._spool)
         self._root: str = self._plan["root"]

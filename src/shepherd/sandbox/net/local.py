@@ -13,19 +13,19 @@ if TYPE_CHECKING:
     from shepherd.sandbox.base import Sandbox
 
 
-def services(start: Start, notes: proxy.Proxy) -> list[Local]:
+def services(start: Start, main: proxy.Proxy) -> list[Local]:
     """For a run that has a network of its own."""
     granted = (addresses.split(host) for host in start.policy.hosts)
     names = {found[1]: found[0] for found in granted if found and found[0] in ("localhost", "127.0.0.1")}
-    return [Local(start, name, port, notes) for port, name in names.items() if port != proxy.PORT]
+    return [Local(start, name, port, main) for port, name in names.items() if port != proxy.PORT]
 
 
 class Local(proxy.Proxy):
     """A proxy that has one target, and so speaks plain TCP. Each connection is noted with those of the run's proxy."""
 
-    def __init__(self, start: Start, name: str, port: int, notes: proxy.Proxy) -> None:
+    def __init__(self, start: Start, name: str, port: int, main: proxy.Proxy) -> None:
         super().__init__(start)
-        self._name, self.port, self._main = name, port, notes
+        self._name, self.port, self._main = name, port, main
 
     def attach(self, sandbox: Sandbox) -> None:
         listener = sandbox.tcp_socket()

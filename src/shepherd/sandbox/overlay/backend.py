@@ -43,9 +43,9 @@ from shepherd.trace.effects import Start
 from shepherd.trace.grants import Policy
 
 SEAL_AT = 40  # Entries in the upper directory.
+_ANCHOR_AT = 200  # New entries in one that cannot be sealed.
 _REST_NS = 50_000_000  # After so long with no command, the layers are checked again before the next.
 _ATTEMPTS = 5  # To mount, each of which met a damaged layer or a stale spare.
-_ANCHOR_AT = 200  # New entries in one that cannot be sealed.
 
 
 class OverlayBackend:
@@ -204,9 +204,9 @@ class Overlay(Sandbox):
         mounted, reasons = self._live(), left_out(record, notes)
         criu = find_criu() if len(reasons) < len(record["processes"]) else None
         try:
-            with self._images.ways() as ways:
+            with self._images.descriptors() as fds:
                 request = {"criu": criu, "notes": notes, "logs": record["logs"], "limits": limits.current()._asdict()}
-                failed = mounted.keeper.call("restore", [*ways, image], **request)[0]["failed"]
+                failed = mounted.keeper.call("restore", [*fds, image], **request)[0]["failed"]
                 os.utime(image)
         except OSError as error:
             return self._go_without(record, Missing(f"CRIU could not restore them ({error.strerror})"))
@@ -289,8 +289,8 @@ class Overlay(Sandbox):
             watched = [plan.root(self.start), "/tmp", self.command_environment(self.start.policy)["HOME"]]
             job = {"criu": criu, "bash": self.bash(), "watched": watched, "barred": barred, "budget": images.limit()}
             try:
-                with self._images.new() as (mounted.image, image), self._images.ways() as ways:
-                    mounted.keeper.post("dump", [*ways, image], **job)
+                with self._images.new() as (mounted.image, image), self._images.descriptors() as fds:
+                    mounted.keeper.post("dump", [*fds, image], **job)
             except OSError as error:
                 mounted.image = None
                 return {"why": str(error)}

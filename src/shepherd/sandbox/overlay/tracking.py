@@ -33,7 +33,7 @@ class _Directory:
     lower: Entry | None = None
     entry: Entry | None = None
     count: int = 0
-    deaf: bool = False  # Whether something in it has no mark, so that it is scanned every time.
+    unmarked: bool = False  # Whether something in it has no mark, so that it is scanned every time.
 
     def outdate(self) -> None:
         directory: _Directory | None = self
@@ -119,14 +119,14 @@ class TrackingScanner(LentScanner):
             self._here, self._earlier = parent, earlier
         self._mark(here, path)
         here.memory, here.lower, here.count = {path: self._next[path]}, lower, self.count - began
-        is_quiet = not here.deaf and self._in_use is not None and here.files.isdisjoint(self._in_use)
+        is_quiet = not here.unmarked and self._in_use is not None and here.files.isdisjoint(self._in_use)
         if is_quiet and all(child.entry for child in here.children.values()):
             here.entry = entry
         return entry
 
     def _mark(self, here: _Directory, path: bytes) -> None:
         """Mark a directory, which may have the number of one that is gone, and each file in it that may be new."""
-        if here.deaf:
+        if here.unmarked:
             return
         assert self._listener
         marked = here.memory[path][2] if here.memory else {}
@@ -138,7 +138,7 @@ class TrackingScanner(LentScanner):
                         handles.append(self._listener.mark(file, directory=False))
                         here.files |= {name, b"/%d" % status.st_ino}
         except OSError:  # Its mode closes it, the user has no more marks, or the filesystem has no handles.
-            here.deaf = True
+            here.unmarked = True
             return
         for handle in handles:
             if here not in (holders := self._holders.get(handle, ())):
