@@ -138,6 +138,21 @@ def test_an_async_undo_runs_beside_an_event_loop_and_a_call_that_was_cut_off_is_
     assert undone == ["a"] and "cut off before its result: open_ticket." in caplog.text
 
 
+def test_a_function_that_only_looks_like_a_verb_is_undone(ws):
+    undone = []
+
+    @sp.effect(undo=lambda result, run: undone.append(run))
+    def run_pipeline(run: str) -> None:
+        pass
+
+    @sp.task
+    def job() -> None:
+        run_pipeline("nightly")
+
+    ws.run(job).revert(0)
+    assert undone == ["nightly"]
+
+
 def test_the_command_line_finds_the_undo_and_a_kill_repeats_none(root):
     def start(*words):
         return subprocess.run([sys.executable, *words], cwd=root, env=environment(), capture_output=True, text=True)

@@ -18,6 +18,7 @@ from shepherd.history.trace import Trace
 from shepherd.runtime.engine.session import Session
 from shepherd.runtime.tasks.signature import Function
 from shepherd.runtime.tasks.task import from_file
+from shepherd.runtime.verbs.declaration import concerns_another_run
 from shepherd.store.runs import RunInfo
 from shepherd.trace.commit import Commit, kind, origin
 from shepherd.trace.effects import Effect, FunctionCall
@@ -110,10 +111,7 @@ def _is_call(commit: Commit) -> bool:
 
 
 def _is_users(call: Effect) -> TypeGuard[FunctionCall]:
-    """Those that steer runs are Shepherd's."""
-    if not isinstance(call, FunctionCall):
-        return False
-    return not (call.name == "run_start" or (call.name.startswith("run_") and "run" in call.arguments))
+    return isinstance(call, FunctionCall) and not concerns_another_run(call)
 
 
 def _call(commit: Commit) -> FunctionCall:

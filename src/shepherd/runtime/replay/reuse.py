@@ -66,7 +66,7 @@ class Reuse:
         if isinstance(effect, ModelCall):
             return not isinstance(commit.outcome, Failed)
         if isinstance(effect, FunctionCall):
-            return not concerns_another_run(effect.name)  # That has moved on.
+            return not concerns_another_run(effect)  # That has moved on.
         if before is None:
             return False
         assert commit.parent

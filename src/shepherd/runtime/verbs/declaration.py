@@ -15,6 +15,7 @@ from shepherd.runtime.tasks import ambient
 from shepherd.runtime.tasks.references import RunRef
 from shepherd.runtime.verbs import results
 from shepherd.trace.commit import Commit
+from shepherd.trace.effects import FunctionCall
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 # A fork or a replay has all the authority of its source, so making one counts as steering.
@@ -82,10 +83,10 @@ def require_writable(run: RunRef, name: str) -> None:
         raise Denied(f"The run {run.name} may only be watched.", f"To {name} it, take it as May[Run, ReadWrite].")
 
 
-def concerns_another_run(function: str) -> bool:
-    """Whether a recorded function call is a task's use of another run."""
-    name = function.removeprefix("run_")
-    return name != function and (name in VERBS or name in _NOT_VERBS)
+def concerns_another_run(call: FunctionCall) -> bool:
+    """Whether a recorded call is a task's use of another run, and so no function of the user's."""
+    name = call.name.removeprefix("run_")
+    return name != call.name and (name in VERBS or name in _NOT_VERBS) and (name == "start" or "run" in call.arguments)
 
 
 def _plain(argument: Any, binary: bool) -> Any:
