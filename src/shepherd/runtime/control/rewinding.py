@@ -6,10 +6,10 @@ from typing import Any
 
 from shepherd.runtime.engine import compensation, undoing
 from shepherd.runtime.engine.driver import Driver, request
+from shepherd.runtime.step.recorder import unless_failed
 from shepherd.store.runs import Restoration, RunInfo
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import EARLIER_FILES, NOTICE, Merge
-from shepherd.trace.outcomes import Failed
 from shepherd.trace.patch import listed
 
 
@@ -45,9 +45,7 @@ def _rewinding(driver: Driver) -> Iterator[undoing.Moves]:
             agent.rewound()
 
     def take_files(of: Commit) -> Commit:
-        commit = driver.step(Merge(EARLIER_FILES, of.id))
-        if isinstance(commit.outcome, Failed):
-            raise commit.outcome.exception()
+        commit = unless_failed(driver.step(Merge(EARLIER_FILES, of.id)))
         if paths := [change.path for change in commit.changes]:
             driver.tell(f"{NOTICE}The user has put {listed(paths, 50)} back to another version. Read before you edit.")
         return commit

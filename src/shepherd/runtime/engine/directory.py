@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 
 from shepherd.errors import ShepherdError
 from shepherd.history.history import History
-from shepherd.runtime.step.recorder import Recorder
+from shepherd.runtime.step.recorder import Recorder, unless_failed
 from shepherd.store.files.merge import Clash, describe
 from shepherd.store.worktree import applying, syncing
 from shepherd.trace.commit import Commit, work_tree
 from shepherd.trace.effects import NOTICE, USERS_CHANGES, Effect, Merge
-from shepherd.trace.outcomes import Failed
 from shepherd.trace.patch import listed
 
 _NAMED = 50  # Files in one note to the agent.
@@ -40,11 +39,10 @@ class Directory:
             if found.commit is None:
                 return None, found.conflicts
             commit = self._step(Merge(USERS_CHANGES, found.commit))
-        if isinstance(commit.outcome, Failed):
-            raise commit.outcome.exception()
-        said = [f"The user has changed {listed(found.paths, _NAMED)}. Read a file again before you edit it."] * bool(
-            found.paths
-        )
+        unless_failed(commit)
+        said = []
+        if found.paths:
+            said += [f"The user has changed {listed(found.paths, _NAMED)}. Read a file again before you edit it."]
         if markers and found.conflicts:
             marked = listed([clash.path for clash in found.conflicts], _NAMED)
             said += [f"Your work conflicts with theirs in {marked}. Resolve the conflict markers, and any NAME~theirs."]

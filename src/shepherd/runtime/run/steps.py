@@ -9,20 +9,21 @@ from shepherd.errors import Conflict, ShepherdError
 from shepherd.history import diffs
 from shepherd.runtime.engine.driver import Driver
 from shepherd.runtime.run.stored import Stored
+from shepherd.runtime.step.recorder import unless_failed
 from shepherd.runtime.tasks import ambient, handles
 from shepherd.runtime.verbs import results
 from shepherd.runtime.verbs.declaration import Tool, verb
 from shepherd.trace.changes import Change
 from shepherd.trace.commit import Commit
 from shepherd.trace.effects import Effect, Merge, WriteFile
-from shepherd.trace.outcomes import Failed, ShellResult
+from shepherd.trace.outcomes import ShellResult
 
 _SAY = Tool("Add a note to a run's conversation. A run that is not running reads it once you resume it.", {"text": str})
 
 
 class Steps(Stored):
     def _step(self, effect: Effect) -> Commit:
-        return _unless_failed(self._dispatcher.call(self.id, Driver.step, effect))
+        return unless_failed(self._dispatcher.call(self.id, Driver.step, effect))
 
     @verb("steer", results.SHELL)
     def sh(self, command: str, timeout: float | None = None) -> ShellResult:
@@ -43,7 +44,7 @@ class Steps(Stored):
         if not isinstance(text, str) or not text.strip():
             raise ShepherdError(f"{text!r} is not a note.", "Give some text.")
         if commit := self._dispatcher.call(self.id, Driver.say, text):
-            _unless_failed(commit)
+            unless_failed(commit)
         return self
 
     # Files
@@ -83,9 +84,3 @@ class Steps(Stored):
             if ambient.link:  # The record of an error does not have them.
                 error.conflicts = tuple(self.conflicts(other, all))
             raise
-
-
-def _unless_failed(commit: Commit) -> Commit:
-    if isinstance(outcome := commit.outcome, Failed):
-        raise outcome.exception()
-    return commit

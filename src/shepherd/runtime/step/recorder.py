@@ -296,6 +296,12 @@ def _contact(outcome: Outcome) -> set[str]:
     return {note["host"] for note in notes if note.get("kind") == "contact"}
 
 
+def unless_failed(commit: Commit) -> Commit:
+    if isinstance(outcome := commit.outcome, Failed):
+        raise outcome.exception()
+    return commit
+
+
 def reaches_outside(effect: Effect, policy: Policy) -> bool:
     """Whether an effect can do something that no revert takes back."""
     return bool(policy.hosts) if isinstance(effect, Shell | McpCall) else effect.kind == "function"
