@@ -47,7 +47,7 @@ def workspace(
     backend: str = "auto",
     unenforced: bool = False,
 ) -> Workspace:
-    """Open a directory for runs. It needs no set-up, and changes only in `apply`.
+    """Open a directory for runs. It needs no set-up, and changes only when the user asks, as in `apply` or `undo`.
 
     `unenforced` lets runs go ahead on a host that cannot enforce their grants.
     """

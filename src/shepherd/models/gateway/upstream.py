@@ -52,7 +52,6 @@ def environment(vendors: Iterable[str], url: str, key: str) -> dict[str, str]:
     """What leads an agent to the gateway. Only a vendor that can be reached gets a key, as agents choose by that."""
     found = dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"), url)
     found |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1")
-
     return found | {f"{vendor.upper()}_API_KEY": key for vendor in vendors}
 
 

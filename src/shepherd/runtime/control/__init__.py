@@ -1,1 +1,1 @@
-"""How a verb reaches a run: in this process, from another, or from a body."""
+"""What the verbs of `Run` do, and how each reaches a run's driver: in this process, or in another."""

@@ -54,7 +54,7 @@ class Driver:
         trace, first, start = self.history.trace(record), self.history.first(record), self.history.start(record)
         self.recorder = Recorder(self._store, session.backend, run, trace, first, start)
         self.recorder.handlers, session.has_driven = session.binding(run).handlers, True
-        self.recorder.sandbox.user = record.info.enforced.get("user", "root")  # Runs from before it was recorded had 0.
+        self.recorder.sandbox.user = record.info.enforced.get("user", "root")  # An older run does not record it.
         self.recorder.listeners.append(self._committed)
         self.policy: Policy = self.recorder.start.policy
         self.execution: Execution | None = None

@@ -107,9 +107,8 @@ class Stored(RunRef):
         value = references.replaced(signature.load_result(found[0]), Named, self._returned_run)
         if self._writable is None:
             return value
-        return references.replaced(
-            value, type(self), lambda run: run._granted(self._writable)
-        )  # No more than this one's grant.
+        # A run in the result has no more than this one's grant.
+        return references.replaced(value, type(self), lambda run: run._granted(self._writable))
 
     def _task_signature(self) -> Signature | None:
         if ambient.link:

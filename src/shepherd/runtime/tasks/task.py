@@ -218,7 +218,7 @@ def task(function: Callable[P, R], /) -> Task[P, R]: ...
 @overload
 def task(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Task[P, R]]: ...
 def task(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
-    """Make a function a task. Options: `model`, `settings`, `tools`, `max_steps`, `max_tokens`, `timeout`."""
+    """Make a function a task. It takes the same options as `Task.options`."""
     scope = sys._getframe(1).f_locals
 
     def make(function: Callable[P, R]) -> Task[P, R]:
