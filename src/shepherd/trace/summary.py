@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from shepherd.trace import changes, images
 from shepherd.trace.changes import Change
-from shepherd.trace.commit import Commit, asked, data, origin, work_tree
+from shepherd.trace.commit import Commit, asked, data, objects, origin, work_tree
 from shepherd.trace.effects import EditFile, Effect, ModelCall, Say, Shell, Start, WriteFile
 from shepherd.trace.messages import Conversation, Message, ToolCall, Usage
 from shepherd.trace.outcomes import Content, Failed, Reply, Returned, ShellResult, raw
@@ -53,7 +53,7 @@ def brief(commit: Commit) -> Brief:
     else:
         label, title = heading(commit.effect)
     parent = commit.parent
-    found = changes.changes(commit._source, work_tree(parent), work_tree(commit)) if parent else ()
+    found = changes.changes(objects(commit), work_tree(parent), work_tree(commit)) if parent else ()
     return Brief(
         label, "" if title == label else title, trouble(outcome), files(found), tokens(commit.usage), outside(commit)
     )

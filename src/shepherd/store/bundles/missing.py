@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from shepherd.store.objects import split_ids
 from shepherd.store.store import Store
 from shepherd.trace import tree
 from shepherd.trace.objects import Source, record_links
@@ -50,5 +51,4 @@ def _below(source: Source, level: set[str], blobs: set[str]) -> set[str]:
 
 def _chunks(store: Store, oid: str) -> list[str]:
     row = store.objects.row(oid)
-    ids = (row and row[2]) or b""
-    return [ids[at : at + 32].hex() for at in range(0, len(ids), 32)]
+    return split_ids((row and row[2]) or b"")

@@ -22,7 +22,7 @@ from shepherd.trace.commit import Commit, Origin, State, asked, data, origin, st
 from shepherd.trace.effects import ModelCall, Start
 from shepherd.trace.grants import within
 from shepherd.trace.messages import Conversation, Message, decode_message
-from shepherd.trace.objects import Blob, Links, is_id, load_record, object_id, record_links
+from shepherd.trace.objects import Blob, Links, is_id, load_record, record_links
 
 MAX_ENTRIES = 20_000_000  # In one commit. A few nodes can name each other into a tree of any size.
 _MAX_RECORD = 64 << 20
@@ -74,16 +74,6 @@ def _fits(value: Any, hint: Any) -> bool:
     if hint is float:
         return isinstance(value, int | float) and abs(value) < 1e11
     return isinstance(value, Blob if hint.__name__ == "_Text" else outer or hint)
-
-
-class _Dry:
-    """A sink that keeps nothing, for learning what an effect refers to."""
-
-    def __init__(self, batch: Batch) -> None:
-        self.get, self.stream, self.has = batch.get, batch.stream, batch.has
-
-    def put(self, data: bytes) -> str:
-        return object_id(data)
 
 
 class Vetting:
@@ -153,7 +143,7 @@ class Vetting:
             for blob in vars(part).values():
                 if isinstance(blob, Blob) and blob.id:
                     _require(self._size(blob.id) == blob.size, f"{name} gives a wrong size")
-            codec.encode(part, _Dry(self._batch), needs)
+            codec.encode(part, Scratch(self._batch), needs)  # Only to learn what it refers to.
         prompts = (record[key].get("system") for key in ("effect", "asked") if key in record)
         needs.records += [prompt["record"] for prompt in prompts if isinstance(prompt, dict)]
         # What a record uses but does not list, `gc` would free from under it.

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from shepherd.errors import ShepherdError
+from shepherd.store import repository
 from shepherd.store.ignore import Index, Rules
 from shepherd.store.location import NAME
 from shepherd.trace import tree
@@ -51,10 +51,7 @@ def require_users_files(commit: Commit, hint: str) -> None:
 
 
 def _on_disk(directory: Path, name: bytes) -> bytes:
-    with suppress(OSError):
-        if (path := directory / os.fsdecode(name)).is_file():
-            return path.read_bytes()
-    return b""
+    return repository.read(directory / os.fsdecode(name))
 
 
 class Selection:
