@@ -1,11 +1,11 @@
 """Changes as a unified diff, in the form that `git apply` takes."""
 
+import hashlib
 import os
 import re
 import zlib
 from base64 import b85encode
 from collections.abc import Iterator, Sequence
-from hashlib import sha1
 from string import ascii_letters
 
 from shepherd.trace import lines, tree
@@ -56,7 +56,7 @@ def _held(entry: Entry | None) -> Entry | None:
     return entry if entry and entry.kind in (tree.FILE, tree.LINK) else None
 
 
-def _mode(entry: Entry) -> str:
+def git_mode(entry: Entry) -> str:
     return "120000" if entry.kind == tree.LINK else "100755" if entry.mode & 0o100 else "100644"
 
 
@@ -70,9 +70,9 @@ def _texts(source: Source, *entries: Entry | None) -> list[bytes] | None:
 def _file(source: Source, path: str, old: Entry | None, new: Entry | None, binary: bool) -> Iterator[str]:
     a, b = quoted(f"a/{path}"), quoted(f"b/{path}")
     if old and new:
-        modes = f"old mode {_mode(old)}\nnew mode {_mode(new)}\n" if _mode(old) != _mode(new) else ""
+        modes = f"old mode {git_mode(old)}\nnew mode {git_mode(new)}\n" if git_mode(old) != git_mode(new) else ""
     else:
-        modes = f"new file mode {_mode(new)}\n" if new else f"deleted file mode {_mode(old)}\n" if old else ""
+        modes = f"new file mode {git_mode(new)}\n" if new else f"deleted file mode {git_mode(old)}\n" if old else ""
     differs = (old.id if old and old.size else None) != (new.id if new and new.size else None)
     if modes or differs:
         yield f"diff --git {a} {b}\n{modes}"
@@ -89,7 +89,7 @@ def _file(source: Source, path: str, old: Entry | None, new: Entry | None, binar
             yield f"--- {a}\n+++ {b}\n{body}"
             return
     if binary:
-        yield f"index {_git_id(source, old)}..{_git_id(source, new)}\nGIT binary patch\n"
+        yield f"index {git_id(source, old)}..{git_id(source, new)}\nGIT binary patch\n"
         yield from _literal(source, new)
         yield from _literal(source, old)
     else:
@@ -124,10 +124,10 @@ def _marked(mark: bytes, some: list[bytes]) -> Iterator[bytes]:
         yield mark + (line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n")
 
 
-def _git_id(source: Source, entry: Entry | None) -> str:
+def git_id(source: Source, entry: Entry | None, algorithm: str = "sha1") -> str:
     if entry is None:
         return "0" * 40
-    digest = sha1(b"blob %d\0" % entry.size, usedforsecurity=False)
+    digest = hashlib.new(algorithm, b"blob %d\0" % entry.size, usedforsecurity=False)
     for piece in source.stream(entry.id):
         digest.update(piece)
     return digest.hexdigest()

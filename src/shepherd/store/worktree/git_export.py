@@ -1,6 +1,5 @@
 """A run as a Git branch. Git writes it, so the user's filters apply."""
 
-import hashlib
 import logging
 import os
 import tempfile
@@ -21,7 +20,7 @@ from shepherd.store.worktree.selection import PATCH, Selection, require_users_fi
 from shepherd.trace import changes, tree
 from shepherd.trace.commit import Commit, work_tree
 from shepherd.trace.objects import Source
-from shepherd.trace.patch import listed
+from shepherd.trace.patch import git_id, git_mode, is_in_git, listed
 from shepherd.trace.tree import Entry
 
 _AUTHOR = ("Shepherd", "shepherd@localhost")
@@ -38,7 +37,7 @@ class _Index:
         self.tracked = {path: about.split() for about, _, path in rows}
         # What a sparse checkout leaves out, and what a submodule holds, are not the run's to delete or add.
         flagged = git("ls-files", "-tz", GIT_INDEX_FILE=str(git.own_index)).split("\0")
-        self.absent = {trace[2:] for trace in flagged if trace.startswith("S")}
+        self.absent = {row[2:] for row in flagged if row.startswith("S")}
         self._submodules = tuple(f"{path}/" for path, (_, kind, _) in self.tracked.items() if kind == "commit")
         git("read-tree", base or "--empty")
         # A branch is made to be pushed, so what the user ignores everywhere stays out of it too.
@@ -118,7 +117,7 @@ def _steps(
 
 
 def _edits(found: Iterable[changes.Change]) -> _Edits:
-    return {one.path: one.after for one in found if ".git" not in one.path.lower().split("/")}
+    return {one.path: one.after for one in found if not is_in_git(one.path)}
 
 
 def _uncommitted(batch: Batch, index: _Index, first: Commit, files: Recorded) -> _Edits:
@@ -134,12 +133,9 @@ def _uncommitted(batch: Batch, index: _Index, first: Commit, files: Recorded) ->
 
 
 def _is(source: Source, entry: Entry, mode: str, oid: str) -> bool:
-    if mode != {tree.LINK: "120000", tree.FILE: "100755" if entry.mode & 0o100 else "100644"}.get(entry.kind):
+    if entry.kind not in (tree.FILE, tree.LINK) or git_mode(entry) != mode:
         return False
-    digest = hashlib.new("sha1" if len(oid) == 40 else "sha256", b"blob %d\0" % entry.size)
-    for piece in source.stream(entry.id):
-        digest.update(piece)
-    return digest.hexdigest() == oid
+    return git_id(source, entry, "sha1" if len(oid) == 40 else "sha256") == oid
 
 
 def _head_then(git: Git, first: Recorded, time: float) -> str | None:
