@@ -109,10 +109,7 @@ def apply(store: Store, root: Path, run: RunRecord, trace: Sequence[Commit], opt
             if commits:
                 commits.publish()
             _warn([f"These conflicts are now marked in your files:\n{describe(clashes)}"] if clashes else [])
-        if work.spared:
-            _warn(
-                [f"Git commands in the run changed or removed {listed(work.spared)}. That is no edit, so it was left out."]
-            )
+        work.warn_of_spared()
         left = git_notices.left_behind(then, now, run.name, current=not options.commits)
         _warn([*git_notices.surprises(then, now, root), *left])
         return done

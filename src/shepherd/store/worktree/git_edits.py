@@ -6,6 +6,7 @@ the user had it when the run began.
 """
 
 import json
+import logging
 import os
 import re
 from collections import Counter
@@ -28,6 +29,7 @@ from shepherd.trace.changes import changes
 from shepherd.trace.commit import Commit, data, kind, state, work_tree
 from shepherd.trace.effects import EditFile, Merge, Start, WriteFile
 from shepherd.trace.lines import MAX_TEXT
+from shepherd.trace.patch import listed
 from shepherd.trace.tree import Entry
 
 # These leave no trace in the repository, or may not. Others are seen by what they did to it.
@@ -43,6 +45,11 @@ class Edits(NamedTuple):
     tree: str
     spared: list[str]
     clashes: list[Clash]
+
+    def warn_of_spared(self) -> None:
+        if self.spared:
+            say = "Git commands in the run changed or removed %s. That is no edit, so it was left out."
+            logging.getLogger("shepherd").warning(say, listed(self.spared))
 
 
 class _Progress(NamedTuple):

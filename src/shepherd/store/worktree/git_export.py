@@ -1,6 +1,5 @@
 """A run as a Git branch. Git writes it, so the user's filters apply."""
 
-import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -111,9 +110,7 @@ def _steps(
             before = after
     if edits.clashes:
         raise refusal("The run's files are not safe to export", edits.clashes, "To take them as they are, pass force=True.")
-    if edits.spared:
-        say = "Git commands in the run changed or removed %s. That is no edit, so it was left out."
-        logging.getLogger("shepherd").warning(say, listed(edits.spared))
+    edits.warn_of_spared()
 
 
 def _edits(found: Iterable[changes.Change]) -> _Edits:
