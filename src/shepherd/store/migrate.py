@@ -1,4 +1,4 @@
-"""Moving what earlier versions kept in the project's directory: the store, and the caches in it."""
+"""Moving the store and the caches that earlier versions kept in the project, and settling an apply that was cut off."""
 
 import os
 import shutil
