@@ -1,6 +1,5 @@
 """What the verbs that act on runs share: the workspace, its grants, and handles on runs."""
 
-import os
 from argparse import Namespace
 from typing import Any
 
@@ -25,7 +24,7 @@ def workspace(args: Namespace, *, warns: bool = False) -> Workspace:
     ws = open_workspace(
         args.root or common.find_root(),
         store=common.chosen_store(args),
-        backend=getattr(args, "backend", None) or os.environ.get("SHEPHERD_BACKEND") or "auto",
+        backend=getattr(args, "backend", None) or "auto",
         image=getattr(args, "image", None),
         unenforced=getattr(args, "unenforced", False),
     )
@@ -41,7 +40,7 @@ def granted(ws: Workspace, args: Namespace) -> list[Handle]:
             raise UsageError("--in-image works on an image's files, and on none of yours.", hint)
         args.system = True
         return beyond_files(ws, args)
-    frozen = [ws.repo(within(ws, path), ReadOnly) for path in args.read_only]
+    frozen = [ws.repo(common.within(ws.root, path), ReadOnly) for path in args.read_only]
     handles: list[Handle] = [*([] if any(one.path == ws.root for one in frozen) else [ws.repo()]), *frozen]
     return [*handles, *beyond_files(ws, args)]
 
@@ -52,10 +51,6 @@ def beyond_files(ws: Workspace, args: Namespace) -> list[Handle]:
     if hosts := [host for value in args.network for host in value.split(",")]:
         handles.append(ws.network(*("*" if host == "any" else host for host in hosts)))
     return [*handles, ws.system()] if args.system else handles
-
-
-def within(ws: Workspace, path: str) -> str:
-    return common.within(ws.root, path)
 
 
 def newest(ws: Workspace) -> str:

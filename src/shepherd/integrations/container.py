@@ -15,6 +15,7 @@ from shlex import join, quote
 
 import shepherd as sp
 from shepherd.runtime import internal
+from shepherd.sandbox.rootfs.host import chosen_variables
 
 _MARK = "SHEPHERD_EXEC"
 _LIST = r"""shopt -s globstar dotglob nullglob
@@ -147,7 +148,7 @@ class Container:
 
 def _assignments(env: Mapping[str, str]) -> list[str]:
     """A variable that `SHEPHERD_ENV` passes is in the run already. Leaving it out keeps its value out of the store."""
-    passed = re.split(r"[,\s]+", os.environ.get("SHEPHERD_ENV", ""))
+    passed = chosen_variables()
     return [f"{name}={value}" for name, value in env.items() if name not in passed or os.environ.get(name) != value]
 
 

@@ -114,7 +114,7 @@ def _from_file(ws: Workspace, args: Namespace) -> _Call:
     for name, parameter in parameters.items():
         text, kind = given.get(name), parameter.kind
         if kind is GitRepo and (text or len(repos) == 1):
-            arguments[name] = ws.repo(running.within(ws, text) if text else ".")
+            arguments[name] = ws.repo(common.within(ws.root, text) if text else ".")
         elif kind is Network or kind is System:
             arguments[name] = ws.system() if kind is System else ws.network(*(text.split(",") if text else ()))
         elif text is not None and getattr(kind, "__name__", "") in ("Run", "Task") and "shepherd" in kind.__module__:
