@@ -79,7 +79,7 @@ def run(args: Namespace) -> int:
         internal.set_direct(made, is_direct)
         if args.live:
             internal.make_live(made)
-        session = args.cleanup.enter_context(closing(Session(made, 2 if args.json else 1)))
+        session = _session(made, args)
         if args.again and commit:
             session.take_home(commit)
         fate = "Each step changes your own files" if args.live else "Your own files do not change until you apply it"
@@ -91,6 +91,12 @@ def run(args: Namespace) -> int:
         made.discard()
         raise
     return _attend(session, made, args, env)
+
+
+def _session(run: Run, args: Namespace) -> Session:
+    session = Session(run, 2 if args.json else 1)
+    args.cleanup.callback(session.close)
+    return session
 
 
 def _with_its_image(ws: Workspace, earlier: Run, args: Namespace) -> Workspace:
@@ -141,16 +147,14 @@ def _bring_back(run: Run, args: Namespace, env: dict[str, str]) -> Session | str
     output.note(f"Reviving the agent of {run.name} at step {run.head.step}.", "dim")
     reason: str | None = "its process had the prompt already"
     if not prompts.holds_undone_prompt(internal.history(run), record):
-        args.cleanup.callback((session := Session(run, 2 if args.json else 1)).close)
+        session = _session(run, args)
         if (reason := session.revive()) is None:
             return session
         session.close()
     if not (agents.of(argv).resume and os.isatty(0) and os.isatty(2 if args.json else 1)):
         return str(reason)
     output.note(f"Starting it again on that step's home, as it cannot be revived: {output.line(reason)}", "dim")
-    again = Session(run, 2 if args.json else 1)
-    args.cleanup.callback(again.close)
-    history = internal.history(run)
+    again, history = _session(run, args), internal.history(run)
     undone = [history.trace(record).to(history.store.commit(one.before)) for one in record.info.undone[-1:]]
     words = agents.again(argv, [one.text for trace in undone for one in prompts.of(history.store, trace)], resume=False)
     again.start(env, [], agents.again(words, _asked(run)), settings=run.head.step == 0)
