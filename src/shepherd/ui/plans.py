@@ -5,31 +5,20 @@ from collections.abc import Sequence
 from hashlib import sha256
 
 from shepherd.errors import ShepherdError
-from shepherd.history import diffs, reports
+from shepherd.history import reports
 from shepherd.history.history import History
 from shepherd.store.files.merge import Clash
-from shepherd.store.runs import APPLIED, RunRecord
+from shepherd.store.runs import RunRecord
 from shepherd.store.worktree import applying
 from shepherd.store.worktree.applying import Applied, Options
 from shepherd.store.worktree.selection import Scratch
 from shepherd.trace import patch, tree
-from shepherd.trace.changes import Change, same_content
-from shepherd.trace.commit import Commit, work_tree
-from shepherd.trace.objects import canonical, load_record
+from shepherd.trace.changes import Change
+from shepherd.trace.commit import Commit
+from shepherd.trace.objects import canonical
 from shepherd.ui.content import TEXT, Json
 
 _BESIDE = "~theirs"  # Where markers cannot show a conflict, the run's version is written under the name with this.
-
-
-def status(history: History, run: RunRecord) -> str:
-    """`applied`, `partly applied`, or nothing."""
-    store = history.store
-    if not (oid := store.root(APPLIED + run.id)):
-        return ""
-    record = load_record(store.objects, oid)
-    if same_content(store.objects, work_tree(history.first(run)), record["theirs"]):  # An undo has taken it all back.
-        return ""
-    return "partly applied" if diffs.between(store, store.commit(record["commit"]), store.commit(run.head)) else "applied"
 
 
 class Plan:
