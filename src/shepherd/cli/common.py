@@ -52,7 +52,7 @@ def sandbox_options(parser: ArgumentParser, *, image: bool = False) -> None:
 
 
 def grant_options(parser: ArgumentParser, *, more: bool = False) -> None:
-    """For a verb that makes a new run, or gives a fork `more`. `granted` turns them into handles."""
+    """For a verb that makes a new run, or gives a fork `more`. `running.granted` turns them into handles."""
     usual = "those of the run" if more else "write in a copy of the workspace, and no network"
     group = parser.add_argument_group(f"grants (by default: {usual})")
     group.add_argument(

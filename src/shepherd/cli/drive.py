@@ -48,11 +48,11 @@ def check_options(run: Run, args: Namespace) -> None:
         name_of(args.model)
 
 
-def go_on(run: Run, args: Namespace, since: int) -> int | None:
+def resume(run: Run, args: Namespace, since: int) -> int | None:
     if is_wrapped(run):
         from shepherd.cli.start import wrap  # It loads an HTTP client, which no other run needs.
 
-        return wrap.go_on(run, args, paused=getattr(args, "paused", False))
+        return wrap.resume(run, args, paused=getattr(args, "paused", False))
     output.keep_stdout_for_json(args)
     asks = args.approve or (approve.NAME in internal.record(run).info.handlers and not args.unguarded)
     model = args.model or model_for(run)

@@ -231,7 +231,7 @@ class _Team:
         return situation, decision
 
     def _hold(self, worker: _Worker, order: Decision, step: int) -> None:
-        """A handoff goes on from `step`, and a restart from the last write up to there, unless the order names one."""
+        """A handoff continues from `step`, and a restart from the last write up to there, unless the order names one."""
         if order.action == "restart":
             step = next((commit.step for commit in reversed(worker.run.trace) if commit.changes), 0)
         step = step if order.step is None else max(0, min(order.step, worker.run.head.step))

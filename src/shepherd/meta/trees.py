@@ -77,7 +77,7 @@ def avg_at_k(trees: Iterable[Tree]) -> float:
 def credit(roots: Sequence[Rollout], normalize: bool = True) -> None:
     """Set the advantages, from the last fork point back to the start.
 
-    At a fork point, the siblings and the root's own way on are one group. The group's mean is then what
+    At a fork point, the siblings and the root's own continuation are one group. The group's mean is then what
     that point is worth: it stands for the root in the group before, and at last in the group of roots.
     """
     worth = []

@@ -1,1 +1,1 @@
-"""The local web page. `server` guards the door, `api` answers, and `static/` is the page as it is served."""
+"""The local web page. `server` admits requests, `api` answers, and `static/` is the page as it is served."""

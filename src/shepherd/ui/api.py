@@ -21,11 +21,11 @@ ROUTES |= {"plan", "apply", "unapply", "undo", "redo", "sync"}
 
 
 class Api(Reading):
-    """Adds the routes that change something. `go_on` resumes a run in this process."""
+    """Adds the routes that change something. `resume` resumes a run in this process."""
 
-    def __init__(self, ws: Workspace, go_on: Callable[[Run], object] = Run.resume) -> None:
+    def __init__(self, ws: Workspace, resume: Callable[[Run], object] = Run.resume) -> None:
         super().__init__(ws)
-        self._go_on, self._previews = go_on, Previews()
+        self._resume, self._previews = resume, Previews()
 
     def close(self) -> None:
         self._previews.close_all()
@@ -41,9 +41,9 @@ class Api(Reading):
                 driver.close_if_idle()
 
     def _resumed(self, run: Run) -> str:
-        """What kept it from going on. The fork or the note stands, so this is no failure."""
+        """Why it could not continue, if so. The fork or the note stands, so this is no failure."""
         try:
-            self._go_on(run)
+            self._resume(run)
         except ShepherdError as error:
             return f"It could not continue. {error}"
         return ""
@@ -70,7 +70,7 @@ class Api(Reading):
 
     def resume(self, run: str) -> Json:
         with self._steered(run) as found:
-            self._go_on(found)
+            self._resume(found)
         return {}
 
     def pause(self, run: str) -> Json:

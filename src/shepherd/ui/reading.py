@@ -82,7 +82,7 @@ class Reading:
     def _doing(self, row: RunRecord, status: str) -> str:
         with suppress(Damaged):  # It has its commit by now, and `gc` took the record.
             if status == "running" and (pending := events.intents(self._history.store, row.id)):
-                return " ".join(summary.heading(pending[max(pending)][1]))[:300]
+                return " ".join(summary.heading(pending[max(pending)][1]))[:_LINE]
         return ""
 
     def facts(self, run: str) -> Json:
@@ -102,9 +102,11 @@ class Reading:
         shared = reports.shared(self._history, internal.record(runs[0]), runs[1].head) if related else -1
         sides = []
         for one in runs:
-            line = one.trace
-            first = max(shared + 1, len(line) - _ROWS)
-            sides.append({"steps": list(map(content.brief, line[first:])), "more": first - shared - 1, **self.facts(one.id)})
+            trace = one.trace
+            first = max(shared + 1, len(trace) - _ROWS)
+            sides.append(
+                {"steps": list(map(content.brief, trace[first:])), "more": first - shared - 1, **self.facts(one.id)}
+            )
         return {
             "shared": shared,
             "sides": sides,

@@ -14,21 +14,20 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-
-    history, mended = common.history(args), 0
+    history, fixed = common.history(args), 0
     if not history.exists:
         output.result(
             args, {"ok": True, "mended": 0, **asdict(Findings())}, f"There is no store in {output.clean(history.root)}."
         )
         return 0
     if args.repair:
-        mended, found = maintenance.repair(history.store, history.root, output.progress)
+        fixed, found = maintenance.repair(history.store, history.root, output.progress)
     else:
         found = maintenance.check(history.store, args.full, output.progress)
-    lines = [f"Fixed {output.count(mended, 'fault')}."] * bool(mended)
+    lines = [f"Fixed {output.count(fixed, 'fault')}."] * bool(fixed)
     lines += [f"Dropped {output.count(found.dropped, 'damaged cache')}. No run is affected."] * bool(found.dropped)
     lines += [*map(_damage, found.damage), *_verdict(found, args)]
-    output.result(args, {"ok": not found.damage, "mended": mended, **asdict(found)}, "\n".join(lines))
+    output.result(args, {"ok": not found.damage, "mended": fixed, **asdict(found)}, "\n".join(lines))
     return int(bool(found.damage))
 
 

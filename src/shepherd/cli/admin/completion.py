@@ -100,7 +100,6 @@ def _candidates(args: Namespace, before: list[str], word: str) -> list[str]:
 
 
 def _paths(args: Namespace, ref: str, word: str) -> list[str]:
-
     commit = common.history(args).commit(ref)
     directory = word[: word.rfind("/") + 1]
     inside = tree.inside(tree.lookup(objects(commit), work_tree(commit), directory))

@@ -21,7 +21,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-
     root = Path(args.root or common.find_root()).resolve()
     freed = maintenance.make_room(location.find(root, common.chosen_store(args)))
     history = common.history(args)

@@ -1,4 +1,4 @@
-"""`shepherd log`. Steps are listed oldest first, so that a run reads as a story and `--follow` only appends."""
+"""`shepherd log`. Steps are listed oldest first, so that a run reads in order and `--follow` only appends."""
 
 from argparse import ArgumentParser, Namespace
 from bisect import bisect

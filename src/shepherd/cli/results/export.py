@@ -45,9 +45,9 @@ def run(args: Namespace) -> None:
         return
     found = history.record(args.run)
     if args.jsonl:
-        line, about = history.trace(found), common.record_json(history, found)
+        trace, about = history.trace(found), common.record_json(history, found)
         print(json.dumps({"event": "run", "schema": export.SCHEMA, **about}))
-        for event in export.events(line):
+        for event in export.events(trace):
             print(json.dumps(event))
     elif args.atif:
         from shepherd.integrations import atif

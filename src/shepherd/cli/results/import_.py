@@ -15,7 +15,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-
     if not 0 < args.max_size < float("inf"):
         raise UsageError(f"{args.max_size} is not a size.", "Give a number of GiB above 0.")
     ws = running.workspace(args)

@@ -27,7 +27,7 @@ def run(args: Namespace) -> int | None:
     if args.say:
         fork.say(args.say)
     if drive.is_wrapped(fork) or (fork.status == "paused" and not args.paused):
-        return drive.go_on(fork, args, commit.step)
+        return drive.resume(fork, args, commit.step)
     output.result(args, running.run_json(fork), fork.name)
     if not args.json:
         render.suggest((["resume" if fork.status == "paused" else "shell", fork.name], "continue from there"))

@@ -43,7 +43,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-
     ws = running.workspace(args)
     output.keep_stdout_for_json(args)
     names_task = re.fullmatch(r"\S+\.py(:\w*)?", args.what) or os.path.isfile(args.what.rpartition(":")[0])
@@ -77,7 +76,6 @@ def run(args: Namespace) -> int:
 
 def _from_prompt(ws: Workspace, args: Namespace) -> _Call:
     """A task with no body, whose signature is the grants of the command line."""
-
     if args.arg:
         raise UsageError("--arg is for a task in a file.", "Put the value in the prompt.")
     if args.what == "-" and args.approve:
@@ -102,7 +100,6 @@ def _from_prompt(ws: Workspace, args: Namespace) -> _Call:
 
 def _from_file(ws: Workspace, args: Namespace) -> _Call:
     """Its signature holds its grants. A handle that is given no value gets all that the signature allows."""
-
     if args.network or args.system or args.read_only or args.in_image:
         raise UsageError("A task's grants are in its signature.", "Narrow one with --arg, as in --arg repo=src.")
     task, given = _load(args.what), common.pairs("--arg", args.arg)

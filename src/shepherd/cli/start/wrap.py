@@ -161,7 +161,7 @@ def _bring_back(run: Run, args: Namespace, env: dict[str, str]) -> Session | str
     return again
 
 
-def go_on(run: Run, args: Namespace, *, paused: bool = False) -> int:
+def resume(run: Run, args: Namespace, *, paused: bool = False) -> int:
     """Resume a wrapped run's agent from its head, on this terminal. If it cannot, say that the run is an open one."""
     where = f"{run.name} at step {run.head.step}"
     if paused:

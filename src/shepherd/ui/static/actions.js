@@ -7,7 +7,7 @@ import { choose, go, refresh, select, set, state, toast } from "./state.js";
 
 const form = (about, ...body) => open(() => h(Dialog, about, body));
 const note = (label, required) => h("label", label, h("textarea", { name: "text", rows: 3, required }));
-const goOn = (run) => run.task && checkbox("resume", "Resume the agent", true);
+const resumeBox = (run) => run.task && checkbox("resume", "Resume the agent", true);
 
 /** Say how a verb went. With `runId`, go to that run's head. */
 export async function done(answer, text, runId) {
@@ -38,7 +38,7 @@ export async function steer(run, verb) {
 
 export function say(run) {
   const submit = async ({ text, resume }) => done(await ask("say", { run: run.id, text, resume: Boolean(resume) }), "Noted.", run.id);
-  form({ title: `Say something to ${run.name}`, verb: "Say", submit }, note("It reads this before its next model call.", true), run.status !== "running" && goOn(run));
+  form({ title: `Say something to ${run.name}`, verb: "Say", submit }, note("It reads this before its next model call.", true), run.status !== "running" && resumeBox(run));
 }
 
 const ownerOf = (step) => state.runs.find((run) => run.id === step.run);
@@ -52,7 +52,7 @@ export function fork(step) {
   };
   form({ title: `Fork ${run.name} after step ${step.step}`, verb: "Fork", submit },
     run.task && note("A note for the agent (optional)", false),
-    h("label", "Name (optional)", h("input", { type: "text", name: "name", autocomplete: "off" })), goOn(run));
+    h("label", "Name (optional)", h("input", { type: "text", name: "name", autocomplete: "off" })), resumeBox(run));
 }
 
 export function revert(step) {
