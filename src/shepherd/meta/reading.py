@@ -2,6 +2,8 @@
 
 import shepherd as sp
 
+_LAST, _WIDTH = 20, 300  # Steps, and characters of each part of one.
+
 
 def cut(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
@@ -20,11 +22,11 @@ def _step(commit: sp.Commit) -> tuple[str, str]:
     return asked, outcome.text if isinstance(outcome, sp.Content) else str(outcome)
 
 
-def steps(run: sp.Run, last: int = 20, width: int = 300) -> str:
+def steps(run: sp.Run) -> str:
     """A line for each of the last steps, and how the run stands."""
     lines = []
-    for commit in run.trace[1:][-last:]:
-        asked, answer = (cut(" ".join(part.split()), width) for part in _step(commit))
+    for commit in run.trace[1:][-_LAST:]:
+        asked, answer = (cut(" ".join(part.split()), _WIDTH) for part in _step(commit))
         lines.append(f"{commit.step}. [{commit.task or 'by hand'}] {asked} -> {answer}")
     end = run.error.cause if run.error else repr(run.result) if run.status == "finished" else ""
-    return "\n".join([*lines, f"{run.status} {cut(end, width)}".strip()])
+    return "\n".join([*lines, f"{run.status} {cut(end, _WIDTH)}".strip()])
