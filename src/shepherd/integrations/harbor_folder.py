@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from shepherd.errors import ShepherdError
-from shepherd.sandbox.rootfs import unpack
+from shepherd.sandbox.rootfs import pulled, unpack
 
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Variables = dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str]
@@ -244,16 +244,15 @@ class ImageSource:
                 f"The task {self.name} has no image.", "Give it a Dockerfile, a docker_image or an image.tar."
             )
         key = sha256(self.docker_image.encode() if self.docker_image else _listing(self.directory))
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shepherd/images")
-        archive = cache / f"{key.hexdigest()[:32]}.tar"
+        archive = pulled.directory() / f"{key.hexdigest()[:32]}.tar"
         if archive.exists() and not rebuild:
             return archive
         program = next((one for one in _ENGINES if shutil.which(one) and not self.run(one, "info")), None)
-        if self.docker_image and (pulled := self._pulled(self.docker_image, program)):
-            return pulled
+        if self.docker_image and (source := self._pulled(self.docker_image, program)):
+            return source
         with _converting:
             if rebuild or not archive.exists():
-                cache.mkdir(parents=True, exist_ok=True)
+                archive.parent.mkdir(parents=True, exist_ok=True)
                 _convert(self, program, archive)
         return archive
 

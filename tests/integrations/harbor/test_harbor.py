@@ -150,6 +150,15 @@ def test_with_no_engine_the_error_says_where_an_image_goes(ws, task, monkeypatch
         harbor.problems(ws, task, model="idle")
 
 
+def test_a_relative_cache_home_puts_no_images_in_the_current_directory(task, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"PATH": str(tmp_path), "HOME": str(tmp_path), "XDG_CACHE_HOME": "relative"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(sp.ShepherdError, match="no container engine"):
+        harbor_folder.image(harbor_folder.find(task)[0], None)
+    assert (tmp_path / ".cache/shepherd/images").is_dir() and not (tmp_path / "relative").exists()
+
+
 @pytest.mark.namespaces
 def test_a_faulty_task_leaves_no_run_of_those_before_it(ws, task, images):
     shutil.copytree(task, task.with_name("unsolved"), ignore=shutil.ignore_patterns("solution"))
