@@ -33,7 +33,7 @@ def run(args: Namespace) -> None:
         output.note(f"step {step}: { {0: 'passes', SKIP: 'skipped'}.get(result.exit_code, 'fails') }", "dim")
         if result.exit_code == 127 and len(results) == 1:
             raise UsageError(f"The check cannot be run: {result.stderr.strip()}", "Try it with `shepherd exec`.")
-        return result
+        return results[step]
 
     commit = found.bisect(check)
     prompt = next((one.text for one in found.prompts if one.before.step < commit.step <= one.after.step), None)
