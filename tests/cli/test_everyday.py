@@ -39,6 +39,14 @@ def test_undo_sync_and_parts_of_an_apply(cli, root, monkeypatch):
     assert [line.split()[0] for line in cli("--help").out.splitlines()[5:10]] == ["wrap", "log", "diff", "undo", "apply"]
 
 
+def test_a_run_is_not_listed_as_applied_once_an_undo_has_taken_all_of_it_back(cli):
+    cli("open", "--name", "work")
+    cli("exec", "work", "touch extra")
+    for verb, listed in [("apply", "yes"), ("undo", None), ("redo", "yes")]:
+        cli(verb, "work")
+        assert cli.json("ls")[0]["applied"] == listed, verb
+
+
 def test_a_live_task(cli, root, serve):
     serve([call("bash", command="cp README copy"), "Done."] * 2)
     assert "in your directory" in cli("run", "--live", "Copy it", "--name", "copy").err

@@ -188,8 +188,6 @@ def test_a_part_and_a_dry_run(ws, root):
     assert listing(root) == before and [one.path for one in run.apply(["d/e", "README"])] == ["README", "d/e/f"]
     with pytest.raises(sp.ShepherdError, match="has no nowhere"):
         run.apply(paths=["nowhere"])
-    with pytest.raises(sp.ShepherdError, match="moved on"):
-        internal.apply(run, internal.Options(), head=run.trace[0].id)
     assert [one.path for one in run.fork().apply()] == ["a", "d/g"] and len(planned) == 4
 
 

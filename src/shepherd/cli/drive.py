@@ -104,6 +104,6 @@ def report(run: Run, args: Namespace) -> int:
     if about["status"] != "finished":
         error = run.error or ShepherdError(f"The run {run.name} was {about['status']}.")
         output.note("")
-        output.error(error.cause, output.in_flags(error.hint))
+        output.error(error.cause, error.hint)
         render.suggest((["resume", run.name], f"continue from step {about['step']}"))
     return int(about["status"] != "finished")

@@ -35,7 +35,7 @@ def explain(error: BaseException, as_json: bool) -> int:
         more["versions"] = {one.path: one.hunks for one in error.conflicts if isinstance(one, Clash) and one.hunks}
     if isinstance(error, Diverged):
         more = {"step": error.step}
-    output.error(cause, hint := output.in_flags(hint))
+    output.error(cause, hint)
     if as_json:
-        output.print_json({"error": {"type": type(error).__name__, "cause": cause, "hint": hint, **more}})
+        output.print_json({"error": {"type": type(error).__name__, "cause": cause, "hint": output.in_flags(hint), **more}})
     return code

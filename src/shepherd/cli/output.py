@@ -153,7 +153,7 @@ def in_flags(hint: str) -> str:
 def error(cause: str, hint: str = "") -> None:
     note(f"{paint('error:', 'bold red', sys.stderr)} {clean(cause)}")
     if hint:
-        note(f"{paint('hint:', 'cyan', sys.stderr)} {clean(hint)}")
+        note(f"{paint('hint:', 'cyan', sys.stderr)} {clean(in_flags(hint))}")
 
 
 def status(text: str) -> None:

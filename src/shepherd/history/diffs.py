@@ -9,14 +9,14 @@ from shepherd.store.objects import Batch
 from shepherd.store.store import Store
 from shepherd.store.worktree import syncs
 from shepherd.store.worktree.merge_base import common_tree, first_commit, sparing_git
-from shepherd.store.worktree.selection import Scratch, Selection, require_users_files
+from shepherd.store.worktree.selection import Selection, require_users_files
 from shepherd.trace import patch as patches
 from shepherd.trace import tree
 from shepherd.trace.changes import WORK, Change, work
 from shepherd.trace.changes import changes as tree_changes
 from shepherd.trace.commit import Commit, state, work_tree, work_tree_near, workdir
 from shepherd.trace.effects import EARLIER_FILES, USERS_CHANGES, Merge, Start
-from shepherd.trace.objects import Sink, Source
+from shepherd.trace.objects import Scratch, Sink, Source
 
 
 def between(store: Store, old: Commit, new: Commit, all: bool = False) -> list[Change]:

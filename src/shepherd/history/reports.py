@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shepherd.errors import Damaged
 from shepherd.history import diffs, prompts
@@ -12,6 +12,7 @@ from shepherd.store.runs import APPLIED, RunRecord, tag_text
 from shepherd.store.store import Store
 from shepherd.store.worktree import git_state
 from shepherd.trace import summary
+from shepherd.trace.changes import same_content
 from shepherd.trace.commit import Commit, state, work_tree, workdir
 from shepherd.trace.objects import load_record
 
@@ -152,20 +153,28 @@ def describe(history: History, record: RunRecord) -> dict[str, Any]:
     }
 
 
+def applied(history: History, record: RunRecord) -> Literal["yes", "partly"] | None:
+    """Whether the user's directory has the run's work. `None` if it has none of it."""
+    store = history.store
+    if not (oid := store.root(APPLIED + record.id)):
+        return None
+    last = load_record(store.objects, oid)
+    if same_content(store.objects, work_tree(history.first(record)), last["theirs"]):  # An undo has taken it all back.
+        return None
+    given = store.commit(last["commit"])
+    is_whole = last.get("head", given.id) == given.id and not diffs.between(store, given, store.commit(record.head))
+    return "yes" if is_whole else "partly"
+
+
 def daily(history: History, record: RunRecord) -> dict[str, Any]:
     """A run's first prompt, its Git branch, and how much of it the user's directory has."""
-    store, trace = history.store, history.trace(record)
-    files = git_state.Recorded(store.objects, state(trace.head).tree, history.start(record))
-    top, applied = git_state.main_top(files), None
-    if oid := store.root(APPLIED + record.id):
-        last = load_record(store.objects, oid)
-        given = store.commit(last["commit"])
-        is_whole = last.get("head", given.id) == given.id and not diffs.between(store, given, trace.head)
-        applied = "yes" if is_whole else "partly"
-    elif not workdir(trace.head) and work_tree(history.first(record)) != work_tree(trace.head):
-        applied = "no"
+    head = history.store.commit(record.head)
+    files = git_state.Recorded(history.store.objects, state(head).tree, history.start(record))
+    top = git_state.main_top(files)
+    has_work = not workdir(head) and work_tree(history.first(record)) != work_tree(head)
+    given = applied(history, record) or ("no" if has_work else None)
     about = {"prompt": prompts.first_text(history, record), "branch": top and git_state.GitState(files, top).branch}
-    return about | {"applied": applied, "live": record.info.live, "held": list(record.info.held)}
+    return about | {"applied": given, "live": record.info.live, "held": list(record.info.held)}
 
 
 def origin(described: dict[str, Any]) -> str:

@@ -40,9 +40,9 @@ def step(run: Run, effect: Effect) -> Commit:
     return run._step(effect)
 
 
-def apply(run: Run, options: Options, head: str | None = None) -> Applied:
-    """`Run.apply`, with the conflicts that it marked. With `head`, it raises unless the run is still at that commit."""
-    return run._apply(options, head)
+def apply(run: Run, options: Options) -> Applied:
+    """`Run.apply`, with the conflicts that it marked."""
+    return run._apply(options)
 
 
 def sync(run: Run, markers: bool) -> tuple[Commit | None, list[list[Any]]]:

@@ -35,6 +35,31 @@ def is_id(value: object) -> bool:
     return isinstance(value, str) and bool(re.fullmatch("[0-9a-f]{64}", value))
 
 
+class Scratch:
+    """New objects that are only ever in memory, over a source."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._new: dict[str, bytes] = {}
+
+    def put(self, data: bytes) -> str:
+        self._new[oid := object_id(data)] = data
+        return oid
+
+    def get(self, oid: str) -> bytes:
+        return self._new[oid] if oid in self._new else self._source.get(oid)
+
+    def stream(self, oid: str) -> Iterator[bytes]:
+        return iter([self._new[oid]]) if oid in self._new else self._source.stream(oid)
+
+    def made(self, ids: Iterable[str]) -> dict[str, bytes]:
+        """Those of `ids` that are only here."""
+        return {oid: self._new[oid] for oid in ids if oid in self._new}
+
+    def has(self, oid: str) -> bool:
+        return oid in self._new or self._source.has(oid)
+
+
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 # Records keep the order of keys: a provider's blocks must go back as they came.
 _compact = json.JSONEncoder(separators=(",", ":")).encode

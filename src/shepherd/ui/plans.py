@@ -11,11 +11,10 @@ from shepherd.store.files.merge import Clash
 from shepherd.store.runs import RunRecord
 from shepherd.store.worktree import applying
 from shepherd.store.worktree.applying import Applied, Options
-from shepherd.store.worktree.selection import Scratch
 from shepherd.trace import patch, tree
 from shepherd.trace.changes import Change
 from shepherd.trace.commit import Commit
-from shepherd.trace.objects import canonical
+from shepherd.trace.objects import Scratch, canonical
 from shepherd.ui.content import TEXT, Json
 
 _BESIDE = "~theirs"  # Where markers cannot show a conflict, the run's version is written under the name with this.

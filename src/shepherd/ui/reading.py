@@ -6,7 +6,6 @@ from itertools import groupby, islice
 
 from shepherd.errors import Damaged
 from shepherd.history import blame, diffs, events, prompts, reports
-from shepherd.history.history import History
 from shepherd.history.search import changing
 from shepherd.history.trace import Trace
 from shepherd.runtime import internal
@@ -14,9 +13,6 @@ from shepherd.runtime.workspace import Workspace
 from shepherd.sandbox.checkpoint.images import why_no_memory
 from shepherd.store.runs import APPLIED, RunRecord
 from shepherd.trace import patch, summary
-from shepherd.trace.changes import same_content
-from shepherd.trace.commit import work_tree
-from shepherd.trace.objects import load_record
 from shepherd.trace.outcomes import Reply
 from shepherd.ui import content
 from shepherd.ui.content import Json
@@ -25,17 +21,7 @@ from shepherd.ui.search import Search
 
 _ROWS, _HITS, _LINE, _PROMPT = 500, 100, 300, 10_000
 _LATER = 50  # Steps. An agent makes other calls meanwhile, as for its subagents.
-
-
-def _applied(history: History, run: RunRecord) -> str:
-    """`applied`, `partly applied`, or nothing."""
-    store = history.store
-    if not (oid := store.root(APPLIED + run.id)):
-        return ""
-    record = load_record(store.objects, oid)
-    if same_content(store.objects, work_tree(history.first(run)), record["theirs"]):  # An undo has taken it all back.
-        return ""
-    return "partly applied" if diffs.between(store, store.commit(record["commit"]), store.commit(run.head)) else "applied"
+_APPLIED = {"yes": "applied", "partly": "partly applied", None: ""}
 
 
 class Reading:
@@ -71,7 +57,7 @@ class Reading:
                     "agent": bool(history.start(row).agent),
                     "time": max(history.store.commit(row.head).time, row.info.created or 0),
                     "prompt": (prompts.first_text(history, row) or "")[:_LINE],
-                    "applied": _applied(history, row),
+                    "applied": _APPLIED[reports.applied(history, row)],
                 },
             )
         return known[1]

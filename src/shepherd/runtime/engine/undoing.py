@@ -9,10 +9,10 @@ from shepherd.history.history import History
 from shepherd.history.trace import Trace
 from shepherd.store.runs import Undone
 from shepherd.store.worktree import undoing
-from shepherd.store.worktree.selection import Scratch
 from shepherd.trace.changes import Change, same_content
 from shepherd.trace.commit import Commit, kind, objects, work_tree
 from shepherd.trace.effects import Say
+from shepherd.trace.objects import Scratch
 
 _KEPT = 100  # Undos that can be redone.
 

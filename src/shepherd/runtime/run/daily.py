@@ -40,11 +40,9 @@ class Daily(Stored):
         everything, chosen = (bool(all), paths) if isinstance(all, int | None) else (False, all)
         return self._apply(applying.Options(everything, force, _paths(chosen), markers, commits, dry_run)).changes
 
-    def _apply(self, options: applying.Options, head: str | None = None) -> applying.Applied:
+    def _apply(self, options: applying.Options) -> applying.Applied:
         self._require_user("apply")
         history, record = self._history, self._record
-        if head not in (None, record.head):
-            raise ShepherdError(f"The run {record.name} has moved on, so nothing was applied.", "Read its changes again.")
         return applying.apply(history.store, history.root, record, history.trace(record), options)
 
     def sync(self, markers: bool = False) -> Commit | None:

@@ -16,13 +16,12 @@ from shepherd.store.files.scan import MAX_DEPTH
 from shepherd.store.objects import Batch
 from shepherd.store.runs import TRANSITIONS, RunInfo, RunRecord
 from shepherd.store.store import Store
-from shepherd.store.worktree.selection import Scratch
 from shepherd.trace import changes, codec, tree
 from shepherd.trace.commit import Commit, Origin, State, asked, data, origin, state, work_tree, workdir_after
 from shepherd.trace.effects import ModelCall, Start
 from shepherd.trace.grants import within
 from shepherd.trace.messages import Conversation, Message, decode_message
-from shepherd.trace.objects import Blob, Links, is_id, load_record, record_links
+from shepherd.trace.objects import Blob, Links, Scratch, is_id, load_record, record_links
 
 MAX_ENTRIES = 20_000_000  # In one commit. A few nodes can name each other into a tree of any size.
 _MAX_RECORD = 64 << 20

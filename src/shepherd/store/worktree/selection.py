@@ -1,7 +1,7 @@
 """The part of a run's changes that is its work: no ignored file, and no `.git` that was there before."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -12,37 +12,12 @@ from shepherd.store.location import NAME
 from shepherd.trace import tree
 from shepherd.trace.commit import Commit, work_tree, workdir
 from shepherd.trace.effects import Start
-from shepherd.trace.objects import Sink, Source, object_id
+from shepherd.trace.objects import Sink
 from shepherd.trace.tree import EMPTY, Entry
 
 GIT = b".git"
 PATCH = "`shepherd diff` gives its work as a patch. To work on your files, grant a directory."
 _Read = Callable[[bytes], bytes]
-
-
-class Scratch:
-    """New objects that are only ever in memory, over a source."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._new: dict[str, bytes] = {}
-
-    def put(self, data: bytes) -> str:
-        self._new[oid := object_id(data)] = data
-        return oid
-
-    def get(self, oid: str) -> bytes:
-        return self._new[oid] if oid in self._new else self._source.get(oid)
-
-    def stream(self, oid: str) -> Iterator[bytes]:
-        return iter([self._new[oid]]) if oid in self._new else self._source.stream(oid)
-
-    def made(self, ids: Iterable[str]) -> dict[str, bytes]:
-        """Those of `ids` that are only here."""
-        return {oid: self._new[oid] for oid in ids if oid in self._new}
-
-    def has(self, oid: str) -> bool:
-        return oid in self._new or self._source.has(oid)
 
 
 def require_users_files(commit: Commit, hint: str) -> None:
