@@ -13,7 +13,6 @@ from typing import Any
 
 from shepherd.sandbox import confine, wire
 from shepherd.sandbox.keeper.commands import Commands, Log
-from shepherd.sandbox.keeper.zygote import fork
 from shepherd.sandbox.kernel import darwin, linux, procfs, seatbelt, spawning
 from shepherd.trace.grants import Policy
 
@@ -161,6 +160,6 @@ def main(fd: int) -> None:
         while True:
             places, fds = wire.receive(driver)
             wire.send(driver, None)
-            fork(partial(_keep, driver, fds[0], places))
+            spawning.fork(partial(_keep, driver, fds[0], places))
             for one in fds:
                 os.close(one)

@@ -11,26 +11,13 @@ import gc
 import os
 import signal
 import socket
-import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from shepherd.sandbox import hidden, wire
 from shepherd.sandbox.keeper import overlay_keeper
 from shepherd.sandbox.kernel import linux
-
-
-def fork(work: Callable[[], object]) -> None:
-    """Do `work` in a child that never returns."""
-    if os.fork() == 0:
-        try:
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            work()
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
-        finally:
-            os._exit(0)
+from shepherd.sandbox.kernel.spawning import fork
 
 
 def _keep(driver: socket.socket, fd: int) -> None:

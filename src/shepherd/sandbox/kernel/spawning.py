@@ -1,4 +1,4 @@
-"""Start a program in a new session, through the C library.
+"""Start a child: a fork of this process, or a program in a new session, through the C library.
 
 `os.posix_spawn` cannot make the session in a Python that was built against an old C library, as conda's is.
 """
@@ -57,3 +57,15 @@ def spawn(argv: list[str], env: dict[str, str], fds: Sequence[int]) -> int:
     finally:
         _destroy(actions)
     return pid.value
+
+
+def fork(work: Callable[[], object]) -> None:
+    """Do `work` in a child that never returns."""
+    if os.fork() == 0:
+        try:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            work()
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(0)
