@@ -3,7 +3,7 @@
     python bench/scale.py [--branches 1000] [--rollouts 1000]
 
 The agent is scripted: three commands and a last reply. The verifier runs one command. CRIU is off unless
-SHEPHERD_CRIU names it: its dumps come and go, and lie on disk.
+SHEPHERD_CRIU names it: its dumps come and go, and lie on disk. CPU times need an otherwise idle machine.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from dice import problems
-from footprint import family, footprint
+from footprint import footprint
 
 import shepherd as sp
 from shepherd.integrations import shipping
@@ -40,9 +40,9 @@ def settled():
 
 
 def cpu():
-    """Seconds used by this process and all its descendants, living or not."""
-    ticks = sum(sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15])) for pid in family())
-    return ticks / os.sysconf("SC_CLK_TCK")
+    """Seconds that the whole machine was busy. No process is charged for a keeper that has ended, or for its unmounting."""
+    user, nice, system, _, _, hard, soft = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + hard + soft) / os.sysconf("SC_CLK_TCK")
 
 
 def live_branches(ws, count):
@@ -82,18 +82,20 @@ def many_rollouts(ws, count):
     """In five rounds, after two trees to warm up. A tree has 2 roots with 4 siblings each."""
     some, rounds, done = problems(ws, max(count // 50, 1)), [], 0
     rollouts(some[:2], roots=2)
-    first, seconds, used, stored = settled(), 0.0, cpu(), size(ws)
+    first, seconds, used, stored = settled(), 0.0, 0.0, size(ws)
     for _ in range(5):
-        began = time.monotonic()
+        began, busy = time.monotonic(), cpu()
         leaves = [leaf for tree in rollouts(some, roots=2) for leaf in tree.leaves]
         seconds += time.monotonic() - began
+        janitor.wait()
+        used += cpu() - busy
         assert not (errors := [leaf.error for leaf in leaves if leaf.reward is None]), errors[0]
         done += len(leaves)
         rounds.append(settled())
     return {
         "count": done,
         "seconds": round(seconds, 1),
-        "cpu_ms_each": round((cpu() - used) / done * 1000, 1),
+        "cpu_ms_each": round(used / done * 1000, 1),
         "stored_kb_each": round((size(ws) - stored) / done / 1000, 1),
         "growth": {key: rounds[-1][key] - first[key] for key in HELD},
         "rounds": [{key: round(value) for key, value in one.items()} for one in (first, *rounds)],
