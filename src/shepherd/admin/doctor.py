@@ -113,7 +113,7 @@ def _copy(ws: Workspace) -> Finding:
 
 
 def basics(ws: Workspace) -> Iterator[Finding]:
-    yield _tried("overlay backend", _jail, ws, "Use Linux 6.2 or later, with `landlock` in its `lsm=` boot option.")
+    yield _tried("overlay backend", _jail, ws, "Use Linux 5.19 or later, with `landlock` in its `lsm=` boot option.")
     yield _tried("renaming directories", _rename, ws, _COMPILER)
 
 
@@ -136,7 +136,7 @@ def _jail(ws: Workspace) -> tuple[bool, str]:
         return False, f"a step went wrong: {run.head.outcome.stderr.strip()}"
     how = "Seatbelt" if confine.MAC else f"Landlock {landlock.abi()}"
     if ws.backend == "overlay":
-        how = f"read-only mounts, {how if 'files' in landlock.covers() else 'no Landlock'}"
+        how = f"read-only mounts, {how if landlock.backs_mounts() else 'no Landlock'}"
     elif not confine.MAC:
         lacks = [what.replace("files", "truncation") for what in landlock.SINCE if what not in landlock.covers()]
         how += f", which does not cover {', '.join(['chmod', 'touch', 'a read-only part of a writable directory', *lacks])}"

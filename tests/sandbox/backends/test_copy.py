@@ -11,12 +11,15 @@ from support import environment, need, python, until
 import shepherd as sp
 from shepherd.sandbox import confine
 from shepherd.sandbox.kernel import clone, seatbelt
+from shepherd.trace.grants import Policy
+
+OLD_KERNEL = bool(confine.gaps(Policy.of({".": True})))  # There the backend starts only with its gaps waived.
 
 
 @pytest.fixture
 def plain(root):
     need(confine.mechanism(), "Landlock or Seatbelt")
-    with sp.workspace(root, backend="copy") as workspace:
+    with sp.workspace(root, backend="copy", unenforced=OLD_KERNEL) as workspace:
         yield workspace
 
 
@@ -65,12 +68,12 @@ def test_a_grant_that_needs_mounts_stops_the_run_unless_it_is_waived(plain, root
     if confine.MAC:
         pytest.skip("Seatbelt can enforce it")
     handles = plain.repo(), plain.repo("src", sp.ReadOnly)
-    with pytest.raises(sp.ShepherdError, match="src as read-only"):
-        plain.open(*handles)
+    with sp.workspace(root, backend="copy") as strict, pytest.raises(sp.ShepherdError, match="src as read-only"):
+        strict.open(*handles)
     assert plain.runs() == []
     with sp.workspace(root, backend="copy", unenforced=True) as lax:
         run = lax.open(*handles)
-        assert run.sh("true").exit_code == 0 and "src" in run.enforced["unenforced"][0]
+        assert run.sh("true").exit_code == 0 and "src" in run.enforced["unenforced"][-1]
 
 
 def test_closing_a_run_ends_its_daemons(plain):
@@ -86,7 +89,7 @@ def gone(pid):
     return subprocess.run(["ps", "-o", "state=", "-p", str(pid)], capture_output=True).stdout.strip()[:1] in b"Z"
 
 
-SPINNING = """
+SPINNING = f"""
 import os, time, shepherd as sp
 
 @sp.task
@@ -94,7 +97,7 @@ def spin(repo: sp.GitRepo) -> None:
     print(os.getpid(), repo.sh("sleep 90 & echo $!").stdout, flush=True)
     time.sleep(90)
 
-with sp.workspace(backend="copy") as ws:
+with sp.workspace(backend="copy", unenforced={OLD_KERNEL}) as ws:
     spin(ws.repo())
 """
 
@@ -160,7 +163,7 @@ def test_a_read_only_grant_follows_a_directory_that_was_made_again(plain):
 def test_the_store_may_be_a_link(root, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (root / ".shepherd").symlink_to(tmp_path / "elsewhere")
-    with sp.workspace(root, backend="copy") as ws:
+    with sp.workspace(root, backend="copy", unenforced=OLD_KERNEL) as ws:
         assert ws.open().sh("cat README").stdout == "hello\n"
 
 
@@ -190,9 +193,9 @@ def test_what_macos_imports_needs_nothing_of_linux(root):
 @pytest.mark.namespaces
 @pytest.mark.parametrize(("first", "second"), [("overlay", "copy"), ("copy", "overlay")])
 def test_a_run_recorded_on_one_backend_forks_on_the_other(root, first, second):
-    with sp.workspace(root, backend=first) as ws:
+    with sp.workspace(root, backend=first, unenforced=OLD_KERNEL) as ws:
         ws.open(name="one").sh("echo a >src/a; echo h >~/h; echo t >${TMPDIR:-/tmp}/t; cd src; export HERE=$PWD")
-    with sp.workspace(root, backend=second) as ws:
+    with sp.workspace(root, backend=second, unenforced=OLD_KERNEL) as ws:
         fork = ws.get("one").fork()
         result = fork.sh("cat a $HERE/a ~/h ${TMPDIR:-/tmp}/t")
         assert (result.stdout, result.changes, fork.enforced["backend"]) == ("a\na\nh\nt\n", [], second)

@@ -13,6 +13,8 @@ from support import need
 
 import shepherd as sp
 from shepherd import GitRepo, May, ReadOnly, ReadWrite, task
+from shepherd.sandbox import confine
+from shepherd.sandbox.kernel import landlock
 
 # Each acts on the directory $D, which holds the file f.
 WRITES = ["echo x >>$D/f", "truncate -s0 $D/f", "mv $D/f $D/g", "mv $D/f src/g", "ln $D/f src/g", "rm $D/f", "mkdir $D/d"]
@@ -156,6 +158,7 @@ def with_a_server(repo: GitRepo) -> int:
 
 
 def test_a_nested_task_cannot_borrow_a_wider_process(ws):
+    need(confine.MAC or landlock.abi() >= 2, "Landlock, as of Linux 5.19")
     assert with_a_server(ws.repo()) != 0
 
 
@@ -212,8 +215,6 @@ def test_even_roots_commands_cannot_read_the_shadow_file(ws):
 
 
 def test_a_shown_directory_is_read_only_and_its_sockets_and_store_are_closed(root, tmp_path, monkeypatch):
-    from shepherd.sandbox.kernel import landlock
-
     need(sys.platform != "linux" or "unix sockets" in landlock.covers(), "Landlock for Unix sockets")
     (shown := tmp_path / "shown").mkdir()
     (shown / "data").write_text("data")

@@ -107,7 +107,7 @@ class Jail:
         self.namespace = os.readlink("/proc/thread-self/ns/mnt")
         os.chdir(root)
         linux.prctl(linux.NO_NEW_PRIVILEGES, 1)
-        if "files" in landlock.covers():
+        if landlock.backs_mounts():
             granted = [f"{root}/{path}" for path, writable in policy["paths"].items() if writable]
             writable = ["/dev", "/proc", "/run", *narrowing.scratch_places(), *plan["outside"], *granted]
             landlock.restrict(None, ["/"] if policy["system"] else writable, scopes=0)

@@ -41,6 +41,11 @@ def covers() -> list[str]:
     return [what for what, version in SINCE.items() if abi() >= version]
 
 
+def backs_mounts() -> bool:
+    """Whether the overlay backend adds Landlock. Its mounts refuse truncation, so it needs only renames to work."""
+    return abi() >= 2
+
+
 def restrict(
     readable: Iterable[str] | None,
     writable: Iterable[str],

@@ -154,7 +154,7 @@ def enforcement(start: Start, chosen_user: str) -> dict[str, Any]:
     """Mounts and namespaces enforce every grant, so that nothing is ever left for `unenforced` to waive."""
     found: dict[str, Any] = {
         "backend": "overlay",
-        "files": "mounts and landlock" if "files" in landlock.covers() else "mounts",
+        "files": "mounts and landlock" if landlock.backs_mounts() else "mounts",
         "network": "namespace and proxy" if start.policy.hosts else "namespace",
         "unenforced": [],
         "user": user(start, chosen_user),
