@@ -18,6 +18,7 @@ import shepherd as sp
 from shepherd.sandbox import janitor
 from shepherd.sandbox.cache import layers
 from shepherd.sandbox.overlay import backend as overlay
+from shepherd.store.files import renames
 from shepherd.store.files.scan import OPAQUE_XATTR
 from shepherd.store.locks import Lock
 from shepherd.testing import Scripted, call
@@ -378,6 +379,7 @@ def pair(root):
         subprocess.Popen(
             [LEAN / ".lake/build/bin/model"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         ) as model,
+        patch.object(renames, "find", lambda *_: {}),  # The model has no renames, and here many files are equal by chance.
         sp.workspace(root, backend="overlay", model=Scripted(lambda request: both.reply(request))) as ws,
     ):
         both = Pair(ws, model)

@@ -181,6 +181,17 @@ def test_merges_follow_renames(ws, root, mover, verb):
     assert (root / "d").stat().st_mode & 0o777 == 0o700 and run.apply() == []
 
 
+@pytest.mark.parametrize("made", ["mkdir a; echo new >a/file", "ln -s README a"])
+def test_what_replaced_a_file_does_not_follow_its_rename(ws, made):
+    mover, other = ws.open(), ws.open()
+    mover.sh("mv a b")
+    other.sh(f"rm a; {made}")
+    for ours, theirs in ((mover, other), (other, mover)):
+        with pytest.raises(sp.Conflict) as refused:
+            ours.merge(theirs)
+        assert [clash.path for clash in refused.value.conflicts] == ["a"]
+
+
 def test_a_part_and_a_dry_run(ws, root):
     (run := ws.open()).sh(f"{change(1, 'one')}; mkdir -p d/e; touch d/e/f d/g; rm README")
     before = listing(root)

@@ -79,7 +79,8 @@ def merge(
     result, clashes = plain.merge(sink, base, ours, theirs, since, sides, resolution)
     paths, sources = [clash.path for clash in clashes], dict[str, str]()
     for mover, other in ((ours, theirs), (theirs, ours)):
-        moves = {old: new for old, new in find(sink, base, mover, paths).items() if _is_free(sink, other, new)}
+        edited = [path for path in paths if (entry := tree.lookup(sink, other, path)) and entry.kind == tree.FILE]
+        moves = {old: new for old, new in find(sink, base, mover, edited).items() if _is_free(sink, other, new)}
         sources |= {new: old for old, new in moves.items()}
         if moves:
             base, moved = _moved(sink, base, moves, mover), _moved(sink, other, moves, mover)
