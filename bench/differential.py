@@ -22,7 +22,9 @@ A_WORKSPACE = 100  # Sequences.
 
 def batch(seeds):
     """What the sequences exercised. A batch ends at its first disagreement, which may have spoilt the workspace."""
-    root = Path(tempfile.mkdtemp(prefix="differential-"))
+    top = Path(tempfile.mkdtemp(prefix="differential-"))
+    (root := top / "project").mkdir()
+    os.environ["XDG_CACHE_HOME"] = str(top / "cache")  # A store that got a removed one's inodes would get its layers too.
     try:
         with sequences.pair(root) as both:
             for seed in seeds:
@@ -33,7 +35,7 @@ def batch(seeds):
                 both.counts["agreed"] += 1
             return both.counts, []
     finally:
-        checkout.remove(root)
+        checkout.remove(top)
 
 
 def main():

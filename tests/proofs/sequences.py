@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import shepherd as sp
 from shepherd.sandbox import janitor
-from shepherd.sandbox.cache import layers
+from shepherd.sandbox.cache import budget, layers
 from shepherd.sandbox.overlay import backend as overlay
 from shepherd.store.files import renames
 from shepherd.store.files.scan import OPAQUE_XATTR
@@ -380,6 +380,7 @@ def pair(root):
             [LEAN / ".lake/build/bin/model"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         ) as model,
         patch.object(renames, "find", lambda *_: {}),  # The model has no renames, and here many files are equal by chance.
+        patch.object(budget, "soon", lambda _: None),  # It would drop superseded layers before they are compared.
         sp.workspace(root, backend="overlay", model=Scripted(lambda request: both.reply(request))) as ws,
     ):
         both = Pair(ws, model)
